@@ -1,0 +1,29 @@
+"""`causal_conv`: a short causal convolution of each channel, with its activation."""
+
+from torch import Tensor
+
+from mamba2_megatron.kernels.backend import Backend, use_triton
+from mamba2_megatron.kernels.conv import reference
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    history: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    silu: bool = True,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Return (b, T, D) in x's dtype.
+
+    Args:
+        x: (b, T, D).
+        weight: (D, W). The last tap multiplies the current token.
+        history: (b, W - 1, D), the inputs before the first token; zeros by default.
+        seq_idx: (b, T) document numbers. No tap crosses a change of number. All of `history`
+            belongs to document 0, so the caller zeroes any older part of it.
+    """
+    use_triton("causal_conv", backend, x)
+    return reference.causal_conv(x, weight, bias, history, seq_idx, silu)
