@@ -1,0 +1,1 @@
+"""From text to token files (`prepare`), and from token files to batches (`training_data`)."""

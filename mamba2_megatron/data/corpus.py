@@ -1,0 +1,82 @@
+"""A corpus: documents laid end to end as one stream of tokens, wherever they are stored."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+
+from mamba2_megatron.data.tokenizer import TokenizerRecord
+
+_PROBES = 128
+_PROBE_TOKENS = 32_768
+
+
+class Part(Protocol):
+    """A stretch of whole documents. Positions count tokens from its start."""
+
+    token_count: int
+    document_count: int
+
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What evenly spaced stretches of a corpus hold. They cover all of a small one."""
+
+    digest: str
+    lowest_id: int
+    highest_id: int
+
+
+class Corpus:
+    def __init__(self, name: str, parts: Sequence[Part], tokenizer: TokenizerRecord | None) -> None:
+        self.name = name
+        self.tokenizer = tokenizer
+        self.token_count = sum(part.token_count for part in parts)
+        self.document_count = sum(part.document_count for part in parts)
+        self._parts = parts
+        self._edges = [0, *accumulate(part.token_count for part in parts)]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The tokens from `start` up to `stop`, as int64."""
+        pieces = [self._parts[i].read(a, b) for i, a, b in overlaps(self._edges, start, stop)]
+        return np.concatenate(pieces, dtype=np.int64)
+
+    def document_numbers(self, start: int, stop: int) -> np.ndarray:
+        """The document of each token from `start` up to `stop`, counted from 0, as int32."""
+        is_first = np.zeros(stop - start, dtype=bool)
+        for i, a, b in overlaps(self._edges, start, stop):
+            is_first[self._parts[i].document_starts(a, b) + (self._edges[i] - start)] = True
+        is_first[0] = False
+        return is_first.cumsum(dtype=np.int32)
+
+    @cached_property
+    def survey(self) -> Survey:
+        digest, lowest, highest = hashlib.sha256(), [], []
+        step = max(_PROBE_TOKENS, -(-self.token_count // _PROBES))
+        for start in range(0, self.token_count, step):
+            tokens = self.read(start, min(start + _PROBE_TOKENS, self.token_count))
+            digest.update(tokens.astype("<i4").tobytes())
+            lowest.append(int(tokens.min()))
+            highest.append(int(tokens.max()))
+        return Survey(digest.hexdigest()[:16], min(lowest), max(highest))
+
+
+def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Cut a range where pieces meet, piece i being `edges[i]` up to `edges[i + 1]`.
+
+    Yields each piece's number, and the start and stop within it.
+    """
+    while start < stop:
+        i = bisect_right(edges, start) - 1
+        end = min(stop, edges[i + 1])
+        yield i, start - edges[i], end - edges[i]
+        start = end

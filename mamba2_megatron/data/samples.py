@@ -1,0 +1,92 @@
+"""A corpus cut into samples of one length, and samples gathered into batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mamba2_megatron.data.corpus import Corpus
+from mamba2_megatron.data.order import shuffle
+from mamba2_megatron.errors import UserError
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: torch.Tensor  # (n, T + 1) int64: inputs are [:, :-1], targets [:, 1:]
+    documents: torch.Tensor | None  # (n, T) int32: each input's document, from 0 in each row
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Sample i is the T + 1 tokens from i * T on, so each token is a target once.
+
+    They are read in an endless order: every epoch is a new shuffle of all of them.
+    """
+
+    corpus: Corpus
+    seq_len: int
+    vocab_size: int
+    with_documents: bool = False
+    shuffle_key: str = "fixed"
+
+    def __post_init__(self) -> None:
+        name, tokenizer = self.corpus.name, self.corpus.tokenizer
+        if self.corpus.token_count <= self.seq_len:
+            raise UserError(
+                f"{name} has {self.corpus.token_count:,} tokens, too few for one sample of "
+                f"{self.seq_len:,} and its next token. Lower data.seq_len or give it more text."
+            )
+        if tokenizer and tokenizer.vocab_size > self.vocab_size:
+            raise UserError(
+                f"{name} was made with the tokenizer {tokenizer.name}, whose token ids run to "
+                f"{tokenizer.vocab_size - 1}, outside the model's vocabulary of {self.vocab_size}. "
+                f"Set model.vocab_size to {tokenizer.vocab_size} or more, choose a larger preset, "
+                "or prepare the data with the model's tokenizer."
+            )
+        self._check_ids(self.corpus.survey.lowest_id, self.corpus.survey.highest_id)
+
+    def __len__(self) -> int:
+        return (self.corpus.token_count - 1) // self.seq_len
+
+    def read(self, positions: range) -> Batch:
+        rows = [(self, position) for position in positions]
+        return gather(rows, self.seq_len, self.with_documents)
+
+    def start_of(self, position: int) -> int:
+        """Where in the corpus the sample at `position` of the order begins."""
+        epoch, place = divmod(position, len(self))
+        return shuffle(place, len(self), f"{self.shuffle_key}/{epoch}") * self.seq_len
+
+    def tokens_from(self, start: int) -> np.ndarray:
+        tokens = self.corpus.read(start, start + self.seq_len + 1)
+        # The survey saw only some of a large corpus, and a sharded embedding would not complain.
+        self._check_ids(tokens.min(), tokens.max())
+        return tokens
+
+    def _check_ids(self, lowest: int, highest: int) -> None:
+        if lowest < 0:
+            raise UserError(
+                f"{self.corpus.name} holds the token id {lowest}, which no vocabulary has. "
+                "Copy or prepare it again."
+            )
+        if highest >= self.vocab_size:
+            raise UserError(
+                f"{self.corpus.name} holds the token id {highest}, outside the model's vocabulary "
+                f"of {self.vocab_size}. Set model.vocab_size to its tokenizer's size (at least "
+                f"{highest + 1}), or prepare the data again with the model's tokenizer."
+            )
+
+
+def gather(rows: Sequence[tuple[Samples, int]], seq_len: int, with_documents: bool) -> Batch:
+    """The batch whose rows are each a source and a position in that source's order."""
+    tokens = np.empty((len(rows), seq_len + 1), np.int64)
+    documents = np.empty((len(rows), seq_len), np.int32) if with_documents else None
+    for row, (source, position) in enumerate(rows):
+        start = source.start_of(position)
+        tokens[row] = source.tokens_from(start)
+        if documents is not None:
+            documents[row] = source.corpus.document_numbers(start, start + seq_len)
+    return Batch(
+        torch.from_numpy(tokens), None if documents is None else torch.from_numpy(documents)
+    )

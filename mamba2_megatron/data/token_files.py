@@ -1,0 +1,153 @@
+"""The files that a prefix stands for, and the record that `m2m prepare` keeps beside them.
+
+PREFIX.idx and PREFIX.bin                     one file of tokens
+PREFIX.idx and PREFIX-00000-of-00020.bin ...  the same, cut into byte slices
+PREFIX.part-00000-of-00030.idx and .bin ...   whole files, prepared by separate jobs
+"""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from mamba2_megatron.data.corpus import Corpus
+from mamba2_megatron.data.megatron_format import TokenFile
+from mamba2_megatron.data.tokenizer import TokenizerRecord
+from mamba2_megatron.errors import UserError
+
+FORMAT_VERSION = 1
+BIN, INDEX, RECORD, TOKENIZER = ".bin", ".idx", ".record.json", ".tokenizer.json"
+UNFINISHED = ".unfinished"
+
+
+@dataclass(frozen=True)
+class Record:
+    """The content of PREFIX.record.json."""
+
+    tokenizer: str
+    end_token: int
+    vocab_size: int
+    tokens: int
+    documents: int
+    recipe: str  # a digest of the inputs and options, the same in all parts of a corpus
+    format_version: int = FORMAT_VERSION
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+
+def beside(prefix: Path, suffix: str) -> Path:
+    return Path(f"{prefix}{suffix}")
+
+
+def as_prefix(name: str | Path) -> Path:
+    """Shell completion leaves the name of one of the files, which means the same."""
+    path = Path(name).expanduser()
+    return path.with_suffix("") if path.suffix in (BIN, INDEX) else path
+
+
+def part_prefix(prefix: Path, part: int, parts: int) -> Path:
+    return prefix if parts == 1 else beside(prefix, f".part-{part:05d}-of-{parts:05d}")
+
+
+def find_parts(prefix: Path) -> dict[Path, int]:
+    """The prefix of each finished part, with the number of parts that it is one of."""
+    matches = _find(prefix, r"\.part-\d+-of-(\d+)\.idx")
+    return {as_prefix(path): int(match[1]) for path, match in matches.items()}
+
+
+def read_record(prefix: Path) -> Record | None:
+    """None for files that another tool made."""
+    path = beside(prefix, RECORD)
+    if not path.exists():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] <= FORMAT_VERSION:
+            return Record(**fields)
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"{path} is damaged ({error}). Copy or prepare it again.") from error
+    raise UserError(f"{path} comes from a later release. Upgrade mamba2-megatron.")
+
+
+def open_corpus(name: str | Path) -> Corpus:
+    """Open and check the token files at a prefix. The time does not depend on their size."""
+    prefix = as_prefix(name)
+    try:
+        prefixes = _all_parts(prefix)
+        records = [read_record(part) for part in prefixes]
+        files = [_open(part, record) for part, record in zip(prefixes, records, strict=True)]
+        if len({record and record.recipe for record in records}) > 1:
+            raise UserError(
+                f"The parts of {prefix} were prepared from different inputs or options, so text "
+                "may be missing or repeated. Give every job the same command but for --part."
+            )
+        tokenizer = records[0] and _read_tokenizer(prefixes[0], records[0])
+    except OSError as error:
+        raise UserError(f"Cannot open the token files at {prefix}: {error}") from error
+    return Corpus(str(prefix), files, tokenizer)
+
+
+def _all_parts(prefix: Path) -> list[Path]:
+    found = find_parts(prefix)
+    counts = set(found.values()) | ({1} if beside(prefix, INDEX).exists() else set())
+    if not counts:
+        if _find(prefix, rf"(-valid)?(\.part-.*)?{re.escape(UNFINISHED)}"):
+            raise UserError(f"{prefix} is not finished. Run the same m2m prepare command again.")
+        folder = prefix if prefix.is_dir() else prefix.parent
+        nearby = [str(as_prefix(path)) for path in sorted(folder.glob(f"*{INDEX}"))[:5]]
+        raise UserError(
+            f"{prefix.absolute()}{INDEX} does not exist. Name token files by their prefix, or make "
+            f"them with: m2m prepare INPUT --output {prefix} --tokenizer NAME"
+            + (f"\nToken files in that folder: {', '.join(nearby)}" if nearby else "")
+        )
+    if len(counts) > 1:
+        raise UserError(
+            f"{prefix} was prepared more than once, in {' and '.join(map(str, sorted(counts)))} "
+            "parts. Delete or move the files that you do not want."
+        )
+    count = counts.pop()
+    prefixes = [part_prefix(prefix, part, count) for part in range(count)]
+    if missing := [str(i) for i, part in enumerate(prefixes) if found and part not in found]:
+        raise UserError(
+            f"{prefix} has {count} parts, and these are not finished: {','.join(missing)}. "
+            "Run m2m prepare again with each as --part."
+        )
+    return prefixes
+
+
+def _open(prefix: Path, record: Record | None) -> TokenFile:
+    whole = beside(prefix, BIN)
+    # Pythia's slices run from 0 up to and including the number after "of". Ignore that number:
+    # the index knows how many bytes there must be.
+    slices = _find(prefix, r"-(\d+)-of-\d+\.bin")
+    if slices and not whole.exists():
+        file = TokenFile(beside(prefix, INDEX), sorted(slices, key=lambda s: int(slices[s][1])))
+    else:
+        file = TokenFile(beside(prefix, INDEX), [whole])
+    if record and not (
+        (record.tokens, record.documents) == (file.token_count, file.document_count)
+        and file.ends_documents_with(record.end_token)
+    ):
+        raise UserError(
+            f"{whole}, {prefix.name}{INDEX} and {prefix.name}{RECORD} do not belong together. "
+            "Copy all of them again from one preparation."
+        )
+    return file
+
+
+def _read_tokenizer(prefix: Path, record: Record) -> TokenizerRecord:
+    path = beside(prefix, TOKENIZER)
+    try:
+        tokenizer = TokenizerRecord(record.tokenizer, record.end_token, path.read_text("utf-8"))
+        if tokenizer.vocab_size != record.vocab_size:
+            raise ValueError(f"it has {tokenizer.vocab_size} ids, not {record.vocab_size}")
+    except Exception as error:  # tokenizers raises plain Exception
+        raise UserError(f"Cannot use {path}: {error}. Copy it with the token files.") from error
+    return tokenizer
+
+
+def _find(prefix: Path, suffix_pattern: str) -> dict[Path, re.Match[str]]:
+    pattern = re.compile(re.escape(prefix.name) + suffix_pattern)
+    paths = prefix.parent.iterdir() if prefix.parent.is_dir() else ()
+    return {path: match for path in paths if (match := pattern.fullmatch(path.name))}
