@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mamba2_megatron.kernels.backend import Backend, use_triton
+from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.conv import reference
 
 
@@ -25,5 +25,16 @@ def causal_conv(
         seq_idx: (b, T) document numbers. No tap crosses a change of number. All of `history`
             belongs to document 0, so the caller zeroes any older part of it.
     """
-    use_triton("causal_conv", backend, x)
+    (b, T, D), W = x.shape, weight.shape[-1]
+    check_shapes(
+        "causal_conv",
+        weight=(weight, (D, W)),
+        bias=(bias, (D,)),
+        history=(history, (b, W - 1, D)),
+        seq_idx=(seq_idx, (b, T)),
+    )
+    if use_triton("causal_conv", backend, x):
+        from mamba2_megatron.kernels.conv.autograd import CausalConv
+
+        return CausalConv.apply(x, weight, bias, history, seq_idx, silu)
     return reference.causal_conv(x, weight, bias, history, seq_idx, silu)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mamba2_megatron.kernels.backend import Backend, use_triton
+from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.norm import reference
 
 
@@ -17,7 +17,13 @@ def gated_norm(
     backend: Backend | None = None,
 ) -> Tensor:
     """Normalise `x * SiLU(z)` within each group of channels. x, z (..., D); weight (D,)."""
-    use_triton("gated_norm", backend, x)
+    check_shapes("gated_norm", z=(z, x.shape), weight=(weight, x.shape[-1:]))
+    if x.shape[-1] % groups:
+        raise ValueError(f"gated_norm: {groups} groups do not divide {x.shape[-1]} channels")
+    if use_triton("gated_norm", backend, x):
+        from mamba2_megatron.kernels.norm.autograd import Gate
+
+        return Gate.apply(x, z, weight, groups, eps, False)[0]
     return reference.gated_norm(x, z, weight, groups, eps)
 
 
@@ -28,7 +34,11 @@ def gate_and_sum_squares(
 
     Returns `x * SiLU(z) * weight` (..., D), and the fp32 sum of squares (...) of `x * SiLU(z)`.
     """
-    use_triton("gated_norm", backend, x)
+    check_shapes("gated_norm", z=(z, x.shape), weight=(weight, x.shape[-1:]))
+    if use_triton("gated_norm", backend, x):
+        from mamba2_megatron.kernels.norm.autograd import Gate
+
+        return Gate.apply(x, z, weight, 1, None, True)
     return reference.gate_and_sum_squares(x, z, weight)
 
 
@@ -45,5 +55,10 @@ def add_norm(
 
     Returns the normalised sum in `dtype`, and the sum itself in fp32.
     """
-    use_triton("add_norm", backend, residual)
+    check_shapes("add_norm", update=(update, residual.shape), weight=(weight, residual.shape[-1:]))
+    if use_triton("add_norm", backend, residual):
+        from mamba2_megatron.kernels.norm.autograd import AddNorm
+
+        normalised, total = AddNorm.apply(residual, update, weight, eps, dtype)
+        return normalised, residual if total is None else total
     return reference.add_norm(residual, update, weight, eps, dtype)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mamba2_megatron.kernels.backend import Backend, use_triton
+from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.ssd import reference
 from mamba2_megatron.kernels.ssd.relay import RelayedState, StateRelay
 
@@ -49,25 +49,86 @@ def ssd(
     Returns:
         y (b, T, H, P) in x's dtype, and with `return_final_states` also the fp32 last state.
     """
-    use_triton("ssd", backend, x)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    with torch.autocast(x.device.type, enabled=False):
-        step = dt.to(wide) if dt_bias is None else dt.to(wide) + dt_bias
-        step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)
-        log_a = step * A
-        if seq_idx is not None:
-            starts = seq_idx != F.pad(seq_idx[:, :-1], (1, 0))
-            log_a = log_a.masked_fill(starts[..., None], -math.inf)
-        state: Tensor | reference.EnteringState
-        if relay is not None:
-            state = partial(RelayedState.apply, relay)
-        elif initial_states is not None:
-            state = initial_states.to(wide)
-        else:
-            state = step.new_zeros(x.shape[0], *x.shape[2:], B.shape[3])
-        y, last = reference.chunked(x * step[..., None], log_a, B.to(wide), C.to(wide), state)
-        if D is not None:
-            y = y + D.reshape(len(D), -1).to(wide) * x
-        if z is not None:
-            y = y * F.silu(z.to(wide))
-    return (y.to(x.dtype), last) if return_final_states else y.to(x.dtype)
+    _check_arguments(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx)
+    if relay is not None and (initial_states is not None or return_final_states):
+        raise ValueError("ssd: a relay owns the initial and final states; pass one or the other")
+    arguments = x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, dt_softplus, dt_limit, relay
+    if use_triton("ssd", backend, x):
+        from mamba2_megatron.kernels.ssd.autograd import triton_ssd
+
+        y, last = triton_ssd(*arguments, want_last=return_final_states)
+    else:
+        with torch.autocast(x.device.type, enabled=False):
+            y, last = _torch_ssd(*arguments)
+    return (y, last) if return_final_states else y
+
+
+def _check_arguments(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial_states: Tensor | None,
+    seq_idx: Tensor | None,
+) -> None:
+    for name, tensor, axes in ("x", x, "(b, T, H, P)"), ("B", B, "(b, T, G, N)"):
+        if tensor.ndim != 4 or tensor.numel() == 0:
+            raise ValueError(f"ssd: {name} must be a non-empty {axes}, not {tuple(tensor.shape)}")
+    (b, T, H, P), (G, N) = x.shape, B.shape[2:]
+    if H % G:
+        raise ValueError(f"ssd: the {G} groups of B and C must divide the {H} heads of x")
+    check_shapes(
+        "ssd",
+        dt=(dt, (b, T, H)),
+        A=(A, (H,)),
+        B=(B, (b, T, G, N)),
+        C=(C, (b, T, G, N)),
+        D=(D, (H, P) if D is not None and D.ndim == 2 else (H,)),
+        z=(z, (b, T, H, P)),
+        dt_bias=(dt_bias, (H,)),
+        initial_states=(initial_states, (b, H, P, N)),
+        seq_idx=(seq_idx, (b, T)),
+    )
+
+
+def _torch_ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial: Tensor | None,
+    seq_idx: Tensor | None,
+    softplus: bool,
+    limit: tuple[float, float],
+    relay: StateRelay | None,
+) -> tuple[Tensor, Tensor]:
+    """The chunked reference, computed in fp32 or wider."""
+    dtype, wide = x.dtype, torch.promote_types(x.dtype, torch.float32)
+    x, dt, A, B, C = (t.to(wide) for t in (x, dt, A, B, C))
+    dt = dt if dt_bias is None else dt + dt_bias.to(wide)
+    dt = (F.softplus(dt) if softplus else dt).clamp(*limit)
+    log_a = dt * A
+    if seq_idx is not None:
+        starts = seq_idx != F.pad(seq_idx[:, :-1], (1, 0))
+        log_a = log_a.masked_fill(starts[..., None], -math.inf)
+    state: Tensor | reference.EnteringState
+    if relay is not None:
+        state = partial(RelayedState.apply, relay)
+    elif initial is not None:
+        state = initial.to(wide)
+    else:
+        state = x.new_zeros(len(x), *x.shape[2:], B.shape[3])
+    y, last = reference.chunked(x * dt[..., None], log_a, B, C, state)
+    if D is not None:
+        y = y + D.reshape(len(D), -1).to(wide) * x
+    if z is not None:
+        y = y * F.silu(z.to(wide))
+    return y.to(dtype), last

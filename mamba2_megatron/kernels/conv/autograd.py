@@ -1,0 +1,49 @@
+"""The convolution's Triton stages as one differentiable op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mamba2_megatron.kernels.conv import stages
+from mamba2_megatron.kernels.launch import ceil_div, empty
+
+
+class CausalConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        history: Tensor | None,
+        seq_idx: Tensor | None,
+        silu: bool,
+    ) -> Tensor:
+        if weight.shape[1] > stages.TAPS:
+            raise ValueError(
+                f"the Triton convolution has at most {stages.TAPS} taps, not {weight.shape[1]}: "
+                "use a narrower one, or backend='torch'"
+            )
+        weight = weight.contiguous()
+        bias, history, seq_idx = (t if t is None else t.contiguous() for t in (bias, history, seq_idx))
+        y = x.new_empty(x.shape)
+        stages.conv_forward(x, weight, bias, history, seq_idx, y, silu)
+        ctx.save_for_backward(x, weight, bias, history, seq_idx)
+        ctx.silu = silu
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, history, seq_idx = ctx.saved_tensors
+        (b, T, D), run = x.shape, stages.run_length(x, stages.TUNE["brun"])
+        dx, d_taps = x.new_empty(x.shape), empty(x, b * ceil_div(T, run), stages.TAPS + 1, D)
+        d_history = None if history is None else torch.empty_like(history)
+        stages.conv_backward(
+            x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, run, ctx.silu
+        )
+        d_taps = d_taps.sum(0)
+        d_weight = d_taps[stages.TAPS - weight.shape[1] : stages.TAPS].T
+        return dx, d_weight, None if bias is None else d_taps[-1], d_history, None, None

@@ -1,0 +1,116 @@
+"""The order of the Triton stages, forward and backward."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mamba2_megatron.kernels.launch import empty
+from mamba2_megatron.kernels.norm.autograd import Gate
+from mamba2_megatron.kernels.ssd.key_grads import key_tiling, ssd_key_grads
+from mamba2_megatron.kernels.ssd.outputs import ssd_outputs
+from mamba2_megatron.kernels.ssd.relay import StateRelay
+from mamba2_megatron.kernels.ssd.score_grads import score_grads
+from mamba2_megatron.kernels.ssd.states import chunk_states
+from mamba2_megatron.kernels.ssd.steps import Steps, prepare_steps, ssd_step_grads
+from mamba2_megatron.kernels.ssd.tiles import CHUNK_LENGTH, aligned
+
+
+def triton_ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial: Tensor | None,
+    seq_idx: Tensor | None,
+    softplus: bool,
+    limit: tuple[float, float],
+    relay: StateRelay | None,
+    want_last: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Bring the arguments to the one form that the kernels take, then run them."""
+    P, N = x.shape[3], B.shape[3]
+    A = A.float().contiguous()
+    D, dt_bias = (torch.zeros_like(A) if t is None else t.float().contiguous() for t in (D, dt_bias))
+    B, C = B.to(x.dtype), C.to(x.dtype)
+    padded = P % 8 or N % 8  # a row of a tile must be a multiple of 16 bytes
+    if padded:
+        x, B, C = (F.pad(t, (0, -t.shape[3] % 8)) for t in (x, B, C))
+        D = F.pad(D, (0, -P % 8)) if D.ndim == 2 else D
+        initial = None if initial is None else F.pad(initial, (0, -N % 8, 0, -P % 8))
+    initial = None if initial is None else initial.float().contiguous()
+    seq_idx = None if seq_idx is None else seq_idx.contiguous()
+    limit = (float(limit[0]), float(limit[1]))
+    y, last = _Ssd.apply(
+        x, dt, A, B, C, D, dt_bias, initial, seq_idx, softplus, limit, want_last, relay
+    )
+    if padded:
+        y, last = y[..., :P], None if last is None else last[..., :P, :N]
+    if z is not None:
+        y = Gate.apply(y.flatten(2), z.flatten(2), None, z.shape[2], None, False)[0].view(z.shape)
+    return y, last
+
+
+class _Ssd(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: Tensor,
+        dt_bias: Tensor,
+        initial: Tensor | None,
+        seq_idx: Tensor | None,
+        softplus: bool,
+        limit: tuple[float, float],
+        want_last: bool,
+        relay: StateRelay | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        x, B, C = aligned(x), aligned(B), aligned(C)
+        steps = prepare_steps(dt, dt_bias, A, seq_idx, softplus, limit, x.dtype == torch.float32)
+        states, last = chunk_states(x, B, steps, initial, relay, reverse=False, want_last=want_last)
+        y = x.new_empty(x.shape)
+        ssd_outputs(x, C, B, states, list(steps), D, None, y, [])
+
+        ctx.save_for_backward(x, dt, A, B, C, D, dt_bias, states, *steps)
+        ctx.settings = softplus, limit, initial is not None, relay
+        return y, last
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, d_last: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, dt, A, B, C, D, dt_bias, states, *planes = ctx.saved_tensors
+        softplus, limit, has_initial, relay = ctx.settings
+        steps, tile, dy = Steps(*planes), key_tiling(x, B.shape[3]), aligned(dy)
+        b, H, length = steps.dt.shape
+        dx, d_dt, dB, dC = (t.new_empty(t.shape) for t in (x, dt, B, C))
+        direct, skip, near, far = (empty(x, b, H, tile.slices, length) for _ in range(4))
+        outside = [empty(x, b, H, tile.slices * tile.n_blocks, length) for _ in range(3)]
+        head_sums = empty(x, 3, H, b * length // CHUNK_LENGTH)
+
+        d_last = None if d_last is None else d_last.contiguous()
+        d_states, d_initial = chunk_states(
+            dy, C, steps, d_last, relay, reverse=True, want_last=has_initial
+        )
+        ssd_outputs(dy, B, C, d_states, planes, D, x, dx, [direct, skip])
+        d_scores = score_grads(x, dy, B, C, steps, near, far)
+        ssd_key_grads(x, dy, B, C, states, d_states, d_scores, planes, dB, dC, outside)
+        ssd_step_grads(
+            dt, dt_bias, A, steps.from_start, [direct, skip, near, far, *outside], d_dt, head_sums,
+            softplus, *limit, tile.p,
+        )  # fmt: skip
+
+        dA, d_bias, dD = head_sums.sum(2)
+        if D.ndim == 2:
+            by_channel = skip.unflatten(3, (-1, CHUNK_LENGTH // 2))[..., : tile.p]
+            dD = by_channel.sum((0, 3)).flatten(1)[:, : D.shape[1]]
+        return dx, d_dt, dA, dB, dC, dD, d_bias, d_initial, None, None, None, None, None

@@ -1,0 +1,161 @@
+"""The recurrence from chunk to chunk: states from (x, B), or in reverse their gradients from (dy, C).
+
+One program walks a head's chunks in order. When there are too few heads to fill the card, the
+sequence is cut into spans. A span acts on the state as `leaving = decay * entering + local`, so a
+first pass finds every `(decay, local)` at once, and a second starts each span from the true state.
+Context parallelism sends the same summary, of all the spans together, through its relay.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, empty, launcher
+from mamba2_megatron.kernels.ssd.relay import StateRelay
+from mamba2_megatron.kernels.ssd.steps import Steps
+from mamba2_megatron.kernels.ssd.tiles import (
+    CHUNK,
+    CHUNK_LENGTH,
+    dot,
+    load_tile,
+    matrices,
+    store_tile,
+    tiling,
+    tokens,
+    unravel,
+)
+
+TUNE = dict(n=128, stages=2, step=128, warps=4, grid=FULL_GRID, shortest=4, maxnreg=None)
+
+
+def chunk_states(
+    values: Tensor,
+    keys: Tensor,
+    steps: Steps,
+    initial: Tensor | None,
+    relay: StateRelay | None,
+    *,
+    reverse: bool,
+    want_last: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The state as the walk meets each chunk (b chunks, H, P, N), and the fp32 last state."""
+    (b, T, H, P), N = values.shape, keys.shape[3]
+    chunks = ceil_div(T, CHUNK_LENGTH)
+    span_length = _span_length(chunks, b * H * ceil_div(P, 64) * ceil_div(N, 128))
+    spans = ceil_div(chunks, span_length)
+    states = values.new_empty(b * chunks, H, P, N)
+    summaries = [empty(values, spans, b, H), empty(values, spans, b, H, P, N)]
+    weights = steps.from_start if reverse else steps.write
+
+    def sweep(walk: range, known: list[Tensor], out: list[Tensor], keep: bool = False) -> None:
+        ssd_sweep(
+            values, keys, weights, steps.from_start, initial if keep else None, known, states, out,
+            walk.start, walk.stop, span_length, reverse, keep,
+        )  # fmt: skip
+
+    if relay is not None or spans > 1:
+        sweep(range(spans if relay is not None else spans - 1), [], summaries)
+    whole = [empty(values, 1, b, H), empty(values, 1, b, H, P, N)]
+    if relay is not None:
+        sweep(range(spans, spans + 1), summaries, whole)  # an empty span after all the others
+        initial = relay(whole[0][0], whole[1][0], reverse=reverse).contiguous()
+    sweep(range(spans), summaries, whole if want_last else [], keep=True)
+    return states, whole[1][0] if want_last else None
+
+
+def _span_length(chunks: int, programs: int) -> int:
+    """In chunks. The first pass reads the inputs again, so it must buy several times the programs."""
+    spans = min(TUNE["grid"] // programs, chunks // TUNE["shortest"], 32)
+    return ceil_div(chunks, spans) if spans >= 3 else chunks
+
+
+@launcher("states", "out")
+def ssd_sweep(
+    values: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    from_start: Tensor,
+    initial: Tensor | None,
+    known: list[Tensor],
+    states: Tensor,
+    out: list[Tensor],
+    first_span: int,
+    end_span: int,
+    span_length: int,
+    reverse: bool,
+    keep: bool,
+) -> None:
+    """Walk some spans, each from `initial` carried through the `known` summaries before it.
+
+    `out` gets the (decay, state) after as many of the last spans as it has room for. Only with
+    `keep` are `states` written. These choices are run-time values, so one binary serves them all.
+    """
+    (b, T, H, P), (G, N) = values.shape, keys.shape[2:]
+    tile = tiling(values, N, widest_n=TUNE["n"], stages=TUNE["stages"])
+    step = TUNE["step"]
+    unused = [weights, weights]
+    first_out = max(first_span, end_span - (len(out[0]) if out else 0))
+    _sweep[((end_span - first_span) * b * H * tile.slices * tile.n_blocks,)](
+        tokens(values, step, tile.p), tokens(keys, step, tile.n), matrices(states, tile.p, tile.n),
+        weights, from_start, weights if initial is None else initial,
+        *(known or unused), *(out or unused),
+        b, H, H // G, ceil_div(T, CHUNK_LENGTH), span_length, first_span, first_out,
+        int(initial is not None), int(bool(known)), int(reverse), int(keep),
+        P, N, tile.p, tile.n, step, tile.stages, num_warps=TUNE["warps"], maxnreg=TUNE["maxnreg"],
+    )  # fmt: skip
+
+
+_RUN_TIME = "batch H group_size chunks span_length first_span first_out has_initial fold reverse keep"
+
+
+@triton.jit(do_not_specialize=_RUN_TIME.split())
+def _sweep(
+    Values, Keys, States, Weights, FromStart, Initial, KnownDecay, KnownState, OutDecay, OutState,
+    batch, H, group_size, chunks, span_length, first_span, first_out,
+    has_initial, fold, reverse, keep,
+    P: tl.constexpr, N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    STEP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    rest, n_block = unravel(tl.program_id(0), tl.cdiv(N, BLOCK_N))
+    rest, p_block = unravel(rest, tl.cdiv(P, BLOCK_P))
+    rest, h = unravel(rest, H)
+    span, b = unravel(rest, batch)
+    span += first_span
+    p0, n0, g = p_block * BLOCK_P, n_block * BLOCK_N, h // group_size
+    head, heads = (b * H + h).to(tl.int64), batch * H
+    p, n = p0 + tl.arange(0, BLOCK_P)[:, None], n0 + tl.arange(0, BLOCK_N)[None, :]
+    cells, inside = p * N + n, (p < P) & (n < N)
+
+    state = tl.load(Initial + head * (P * N) + cells, inside & (has_initial != 0), 0.0)
+    total_decay = 1.0
+    for earlier in range(span * fold):
+        span_decay = tl.load(KnownDecay + earlier * heads + head)
+        local = tl.load(KnownState + (earlier * heads + head) * (P * N) + cells, inside, 0.0)
+        state = state * span_decay + local
+        total_decay *= span_decay
+
+    PER_CHUNK: tl.constexpr = CHUNK.value // STEP
+    begin, end = span * span_length, tl.minimum((span + 1) * span_length, chunks)
+    origin, direction = reverse * (chunks - 1), 1 - 2 * reverse
+    Weights += head * chunks * CHUNK + tl.arange(0, STEP)
+    ChunkDecay = FromStart + head * chunks * CHUNK + CHUNK - 1
+    factor = tl.load(ChunkDecay + (origin + direction * begin) * CHUNK, begin < end, 1.0)
+    for k in tl.range(begin * PER_CHUNK, end * PER_CHUNK, num_stages=STAGES):
+        chunk = origin + direction * (k // PER_CHUNK)
+        t = chunk * CHUNK + k % PER_CHUNK * STEP
+        values = load_tile(Values, b, h, t, p0).T
+        keys = load_tile(Keys, b, g, t, n0)
+        weighted = (values * tl.load(Weights + t)[None, :]).to(values.dtype)
+        if (keep != 0) & (k % PER_CHUNK == 0):
+            store_tile(States, b * chunks + chunk, h, p0, n0, state)
+        state *= factor
+        total_decay *= factor
+        # Triton does not pipeline scalar loads, so the next decay is fetched by hand.
+        more = ((k + 1) % PER_CHUNK == 0) & (k + 1 < end * PER_CHUNK)
+        factor = tl.load(ChunkDecay + (chunk + direction) * CHUNK, more, 1.0)
+        state = dot(weighted, keys, state)
+
+    if span >= first_out:
+        slot = (span - first_out) * heads + head
+        tl.store(OutState + slot * (P * N) + cells, state, inside)
+        tl.store(OutDecay + slot, total_decay)

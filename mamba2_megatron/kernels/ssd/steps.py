@@ -1,0 +1,201 @@
+"""First and last stage: from raw step sizes to decays, and from their gradients back.
+
+Both work on planes, which hold one number for each head and token: (b, H, T rounded up to chunks).
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mamba2_megatron.kernels.launch import ceil_div, empty, launcher
+from mamba2_megatron.kernels.ssd.tiles import CHUNK, CHUNK_LENGTH, HALF, unravel
+
+HEADS = tl.constexpr(8)  # in one program
+LOG2_E = tl.constexpr(1.4426950408889634)
+_SIZES = ["T", "H", "chunks", "raw_b", "raw_t", "raw_h"]
+
+
+class Steps(NamedTuple):
+    """Planes that every stage reads. A decay across a document boundary is zero."""
+
+    dt: Tensor  # after the bias, softplus and limits; zero past the end
+    log_decay: Tensor  # base 2, summed since the start of the chunk or document
+    from_start: Tensor  # decay from the state entering the chunk to this token
+    to_end: Tensor  # decay from this token to the state leaving the chunk
+    write: Tensor  # to_end * dt: this token's weight in that state
+    documents: Tensor  # (b, padded T): document starts so far in the chunk
+
+
+def prepare_steps(
+    raw: Tensor,
+    bias: Tensor,
+    A: Tensor,
+    seq_idx: Tensor | None,
+    softplus: bool,
+    limit: tuple[float, float],
+    precise: bool,
+) -> Steps:
+    b, T, H = raw.shape
+    padded = ceil_div(T, CHUNK_LENGTH) * CHUNK_LENGTH
+    dt, from_start, to_end, write = (empty(raw, b, H, padded) for _ in range(4))
+    # Stages subtract these sums from each other, which in fp32 would cost fp32 inputs four digits.
+    log_decay = torch.empty_like(dt, dtype=torch.float64 if precise else torch.float32)
+    documents = raw.new_empty(b, padded, dtype=torch.int32)
+    steps = Steps(dt, log_decay, from_start, to_end, write, documents)
+    ssd_steps(raw, bias, A, seq_idx, list(steps), softplus, *limit)
+    return steps
+
+
+@launcher("steps")
+def ssd_steps(
+    raw: Tensor,
+    bias: Tensor,
+    A: Tensor,
+    seq_idx: Tensor | None,
+    steps: list[Tensor],
+    softplus: bool,
+    low: float,
+    high: float,
+) -> None:
+    b, T, H = raw.shape
+    chunks = ceil_div(T, CHUNK_LENGTH)
+    _steps[(b * chunks * ceil_div(H, HEADS.value),)](
+        raw, bias, A, seq_idx, *steps, low, high, T, H, chunks, *raw.stride(), softplus
+    )
+
+
+@launcher("d_raw", "head_sums")
+def ssd_step_grads(
+    raw: Tensor,
+    bias: Tensor,
+    A: Tensor,
+    from_start: Tensor,
+    partials: list[Tensor],
+    d_raw: Tensor,
+    head_sums: Tensor,
+    softplus: bool,
+    low: float,
+    high: float,
+    block_p: int,
+) -> None:
+    """Gather the other stages' `partials` (b, H, parts, padded T), in the order of the kernel.
+
+    `head_sums` (3, H, b chunks) gets each chunk's share of the gradients of A, the bias and D.
+    """
+    b, T, H = raw.shape
+    chunks = ceil_div(T, CHUNK_LENGTH)
+    _step_grads[(b * chunks * ceil_div(H, HEADS.value),)](
+        raw, bias, A, from_start, *partials, d_raw, head_sums, low, high,
+        T, H, chunks, *raw.stride(), b * chunks,
+        softplus, partials[0].shape[2], partials[-1].shape[2], block_p,
+    )  # fmt: skip
+
+
+@triton.jit
+def _locate(T, H, chunks):
+    """This program's batch row, chunk, heads (8, 1) and tokens (1, 128), and which exist."""
+    rest, head_block = unravel(tl.program_id(0), tl.cdiv(H, HEADS))
+    b, chunk = unravel(rest.to(tl.int64), chunks)
+    h = (head_block * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
+    t = (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
+    return b, chunk, h, t, (h < H) & (t < T)
+
+
+@triton.jit
+def _activate(raw, low, high, exists, SOFTPLUS: tl.constexpr):
+    """The step size and its slope."""
+    if SOFTPLUS:
+        e = tl.exp(-tl.abs(raw))
+        # log(1 + e) loses the digits of a small e, and step sizes start as low as 0.001.
+        series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4))))
+        dt = tl.maximum(raw, 0.0) + tl.where(e < 0.03, series, tl.log(1 + e))
+        slope = tl.where(raw > 0, 1.0, e) / (1 + e)
+    else:
+        dt, slope = raw, 1.0
+    slope = tl.where(exists & (dt >= low) & (dt <= high), slope, 0.0)
+    dt = tl.where(dt < low, low, tl.where(dt > high, high, dt))  # keeps a NaN, unlike a maximum
+    return tl.where(exists, dt, 0.0), slope
+
+
+@triton.jit
+def _add_unless_restarted(total, any_restart, value, restart):
+    return tl.where(restart != 0, value, total + value), any_restart | restart
+
+
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["Raw", "SeqIdx"])
+def _steps(
+    Raw, Bias, A, SeqIdx, Dt, LogDecay, FromStart, ToEnd, Write, Documents, low, high,
+    T, H, chunks, raw_b, raw_t, raw_h, SOFTPLUS: tl.constexpr,
+):  # fmt: skip
+    b, _, h, t, exists = _locate(T, H, chunks)
+    raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
+    dt, _slope = _activate(raw + tl.load(Bias + h, h < H, 0.0), low, high, exists, SOFTPLUS)
+    log_a = (dt * (tl.load(A + h, h < H, 0.0) * LOG2_E)).to(LogDecay.dtype.element_ty)
+    if SeqIdx is None:
+        document = tl.zeros((1, CHUNK), tl.int32)
+        log_decay = tl.cumsum(log_a, 1)
+    else:
+        before = tl.load(SeqIdx + b * T + t - 1, (t > 0) & (t < T), 0)
+        starts = (tl.load(SeqIdx + b * T + t, t < T, 0) != before).to(tl.int32)
+        document = tl.cumsum(starts, 1)
+        # Restarting the sum keeps even its rounding from carrying one document into the next.
+        restarts = tl.broadcast_to(starts, (HEADS, CHUNK))
+        log_decay, _any = tl.associative_scan((log_a, restarts), 1, _add_unless_restarted)
+    log_last = tl.sum(tl.where(t % CHUNK == CHUNK - 1, log_decay, 0.0), 1, keep_dims=True)
+    from_start = tl.where(document == 0, tl.exp2(log_decay.to(tl.float32)), 0.0)
+    to_end = tl.exp2((log_last - log_decay).to(tl.float32))
+    to_end = tl.where(document == tl.max(document), to_end, 0.0)
+
+    at = (b * H + h) * chunks * CHUNK + t
+    tl.store(Dt + at, dt, h < H)
+    tl.store(LogDecay + at, log_decay, h < H)
+    tl.store(FromStart + at, from_start, h < H)
+    tl.store(ToEnd + at, to_end, h < H)
+    tl.store(Write + at, to_end * dt, h < H)
+    tl.store(Documents + b * chunks * CHUNK + t, document)
+
+
+@triton.jit
+def _sum_parts(Partial, plane, t, chunks, mask, PARTS: tl.constexpr):
+    total = tl.zeros((HEADS, CHUNK), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(Partial + (plane * PARTS + part) * chunks * CHUNK + t, mask, 0.0)
+    return total
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "all_chunks"], do_not_specialize_on_alignment=["Raw"])
+def _step_grads(
+    Raw, Bias, A, FromStart, Direct, Skip, Near, Far, Read, Written, Across, DRaw, HeadSums,
+    low, high, T, H, chunks, raw_b, raw_t, raw_h, all_chunks,
+    SOFTPLUS: tl.constexpr, SLICES: tl.constexpr, STATE_TILES: tl.constexpr, BLOCK_P: tl.constexpr,
+):  # fmt: skip
+    b, chunk, h, t, exists = _locate(T, H, chunks)
+    plane, head, q = b * H + h, h < H, tl.arange(0, CHUNK)[None, :]
+
+    # The decay at t scales each pair of a source j < t and a reader i >= t. Every such pair is
+    # added once and none is subtracted, so a tiny gradient keeps its digits beside large ones.
+    d_log_a = _sum_parts(Near, plane, t, chunks, head, SLICES)  # both in t's half
+    far = _sum_parts(Far, plane, t, chunks, head, SLICES)  # one in each half
+    d_log_a += tl.where(q < HALF, far, tl.cumsum(far, 1, reverse=True))
+    read = _sum_parts(Read, plane, t, chunks, head, STATE_TILES)  # source before the chunk
+    d_log_a += tl.cumsum(read, 1, reverse=True)
+    written = _sum_parts(Written, plane, t - 1, chunks, head & (q > 0), STATE_TILES)  # reader after
+    d_log_a += tl.cumsum(written, 1)
+    across = _sum_parts(Across, plane, t, chunks, head & (q < BLOCK_P), STATE_TILES)  # both
+    chunk_decay = tl.load(FromStart + (plane * chunks + chunk) * CHUNK + CHUNK - 1, head, 0.0)
+    d_log_a += tl.sum(across, 1, keep_dims=True) * chunk_decay
+
+    raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
+    dt, slope = _activate(raw + tl.load(Bias + h, head, 0.0), low, high, exists, SOFTPLUS)
+    d_dt = _sum_parts(Direct, plane, t, chunks, head, SLICES) + d_log_a * tl.load(A + h, head, 0.0)
+    d_raw = d_dt * slope
+    tl.store(DRaw + (b * T + t) * H + h, d_raw, exists)
+
+    skip = _sum_parts(Skip, plane, t, chunks, head, SLICES)
+    sums, per_gradient = HeadSums + h * all_chunks + b * chunks + chunk, H * all_chunks
+    tl.store(sums, tl.sum(d_log_a * dt, 1, keep_dims=True), head)
+    tl.store(sums + per_gradient, tl.sum(d_raw, 1, keep_dims=True), head)
+    tl.store(sums + 2 * per_gradient, tl.sum(skip, 1, keep_dims=True), head)

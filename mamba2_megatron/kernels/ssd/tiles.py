@@ -1,0 +1,112 @@
+"""Tile sizes, and the pieces that the SSD stages share.
+
+A chunk of 128 tokens has one stored state, and two halves of 64 rows. A head wider than a tile is
+cut into slices, which are independent but for the step size they share. Tiles move through tensor
+descriptors, which read zeros and write nothing outside the tensor, so no stage masks an edge.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from mamba2_megatron.kernels.launch import ceil_div, power_of_two
+
+CHUNK_LENGTH = 128
+CHUNK = tl.constexpr(CHUNK_LENGTH)
+HALF = tl.constexpr(CHUNK_LENGTH // 2)
+
+
+class Tiling(NamedTuple):
+    p: int  # channels of a head in one tile
+    slices: int  # tiles across a head
+    n: int  # state columns in one tile
+    n_blocks: int  # tiles across the state
+    stages: int  # depth of the load pipeline
+
+
+def tiling(x: Tensor, N: int, *, widest_n: int = 128, stages: int = 2) -> Tiling:
+    """Fit a stage's preferred tile to the shape. fp32 takes four times the shared memory."""
+    P, widest_p = x.shape[-1], 64
+    if x.dtype == torch.float32:
+        widest_p, widest_n, stages = widest_p // 2, widest_n // 2, 1
+    p, n = (
+        max(16, min(power_of_two(size), most)) for size, most in ((P, widest_p), (N, widest_n))
+    )
+    return Tiling(p, ceil_div(P, p), n, ceil_div(N, n), stages)
+
+
+def split_heads(slices: int, other_programs: int, wanted_programs: int) -> int:
+    """Among how many programs to share a group's `slices`, so that the grid fills the card."""
+    parts = min(slices, ceil_div(wanted_programs, other_programs))
+    return ceil_div(slices, ceil_div(slices, parts))
+
+
+def aligned(t: Tensor) -> Tensor:
+    """`t`, or a copy if a descriptor cannot address it: they need multiples of 16 bytes."""
+    if torch.compiler.is_compiling():  # addresses are unknown here; `matrices` checks again
+        return t
+    *outer, inner = t.stride()
+    unit = 16 // t.element_size()
+    if inner == 1 and t.data_ptr() % 16 == 0 and all(s > 0 and s % unit == 0 for s in outer):
+        return t
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+def matrices(t: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Tiles of the last two axes of a 4-d tensor."""
+    t = aligned(t)
+    return TensorDescriptor(t, t.shape, t.stride(), [1, 1, rows, columns])
+
+
+def tokens(t: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Tiles of (b, T, H, P) or (b, T, G, N), addressed as (batch, head or group, time, column)."""
+    return matrices(t.transpose(1, 2), rows, columns)
+
+
+@triton.jit
+def load_tile(descriptor, i, j, row, column):
+    tile = descriptor.load([i, j, row, column])
+    return tile.reshape(tile.shape[2], tile.shape[3])
+
+
+@triton.jit
+def store_tile(descriptor, i, j, row, column, tile):
+    tile = tile.to(descriptor.dtype).reshape(1, 1, tile.shape[0], tile.shape[1])
+    descriptor.store([i, j, row, column], tile)
+
+
+@triton.jit
+def dot(a, b, accumulator=None):
+    # Three tf32 products make one of fp32 accuracy. 16-bit operands ignore the setting.
+    return tl.dot(a, b, accumulator, input_precision="tf32x3")
+
+
+@triton.jit
+def decay(log_later, log_earlier):
+    """The decay between two tokens. The cap keeps masked pairs finite, so that zero masks them."""
+    return tl.exp2(tl.minimum((log_later - log_earlier).to(tl.float32), 60.0))
+
+
+@triton.jit
+def scores(own, Own, Other, documents, b, g, row, column, N_BLOCKS: tl.constexpr):
+    """C B^T (or B C^T) for two runs of 64 tokens; zero where their documents differ.
+
+    `own` is the first tile of `Own` at `row`, which the callers hold already.
+    """
+    BLOCK_N: tl.constexpr = own.shape[1]
+    total = dot(own, load_tile(Other, b, g, column, 0).T)
+    for n in range(BLOCK_N, N_BLOCKS * BLOCK_N, BLOCK_N):
+        total = dot(load_tile(Own, b, g, row, n), load_tile(Other, b, g, column, n).T, total)
+    r = tl.arange(0, HALF)
+    same = tl.load(documents + row + r)[:, None] == tl.load(documents + column + r)[None, :]
+    return tl.where(same, total, 0.0)
+
+
+@triton.jit
+def unravel(index, inner):
+    """Take the fastest axis off a flat program index. Only a grid's first axis may pass 65,535."""
+    return index // inner, index % inner

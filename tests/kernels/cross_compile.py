@@ -1,0 +1,68 @@
+"""Compile the kernels for a GPU that is not here. Run as a script, outside Triton's interpreter.
+
+Usage: python -m tests.kernels.cross_compile CAPABILITY CASE...
+Prints, as JSON, the kernels that each case newly compiled and their bytes of shared memory.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from mamba2_megatron.kernels.conv import causal_conv
+from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
+from mamba2_megatron.kernels.ssd import ssd
+
+
+def differentiate(outputs):
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    torch.autograd.backward(outputs, [torch.empty_like(t) for t in outputs])
+
+
+def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
+    def new(*shape, dtype=getattr(torch, dtype)):  # noqa: B008
+        return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+    seq_idx = torch.zeros(b, T, dtype=torch.int32) if packed else None
+    if op == "ssd":
+        x, dt, B, A = new(b, T, H, P), new(b, T, H), new(b, T, 1, N), new(H)
+        differentiate(ssd(x, dt, A, B, B, dt_softplus=True, seq_idx=seq_idx, backend="triton"))
+    elif op == "conv":
+        history = new(b, 3, D) if packed else None
+        arguments = new(b, T, D), new(D, 4), new(D)
+        differentiate(causal_conv(*arguments, history=history, seq_idx=seq_idx, backend="triton"))
+    else:
+        x, weight, residual = new(b, T, D), new(D), new(b, T, D, dtype=torch.float32)
+        differentiate(gated_norm(x, x, weight, backend="triton"))
+        differentiate(gate_and_sum_squares(x, x, weight, backend="triton"))
+        differentiate(add_norm(residual, x, weight, dtype=x.dtype, backend="triton"))
+
+
+def compile_cases(capability, cases):
+    driver = mock.Mock()
+    driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    launch, compiled = JITFunction.run, {}
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = launch(self, *args, warmup=True, **options)
+        compiled.setdefault(kernel.hash, kernel)
+
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch("mamba2_megatron.kernels.backend._check_triton_can_run"),
+    ):
+        for case in cases:
+            before = len(compiled)
+            run(**case)
+            yield list(compiled.values())[before:]
+
+
+if __name__ == "__main__":
+    found = compile_cases(int(sys.argv[1]), map(json.loads, sys.argv[2:]))
+    print(json.dumps([[(k.name, k.metadata.shared) for k in kernels] for kernels in found]))

@@ -1,0 +1,61 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
+from tests.kernels.oracle import BACKENDS, DEVICE, DTYPES, assert_matches, randn
+
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def gated_oracle(x, z, weight, groups=1):
+    pieces = (x * F.silu(z)).chunk(groups, -1)
+    return torch.cat([F.rms_norm(p, p.shape[-1:], eps=1e-5) for p in pieces], -1) * weight
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_groups_at_very_different_scales(backend, dtype, groups):
+    scales = torch.logspace(-2, 2, groups, device=DEVICE).repeat_interleave(192 // groups)
+    x, z = (randn(2, 5, 192) * scales).to(dtype), randn(2, 5, 395, dtype=dtype)[..., 3:195]
+    inputs = dict(x=x, z=z, weight=randn(192), groups=groups)
+    assert_matches(partial(gated_norm, backend=backend), gated_oracle, inputs, dtype)
+
+
+def test_one_program_walks_many_rows(backend, monkeypatch):
+    for module in "stages", "autograd":
+        monkeypatch.setattr(f"mamba2_megatron.kernels.norm.{module}.backward_programs", lambda *_: 2)
+    inputs = dict(x=randn(21, 1000), z=randn(21, 1000), weight=randn(1000))
+    assert_matches(partial(gated_norm, backend=backend), gated_oracle, inputs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_group_split_in_two_with_a_delayed_division(backend, dtype):
+    def delayed(x, z, weight):
+        halves = zip(x.chunk(2, -1), z.chunk(2, -1), weight.chunk(2), strict=True)
+        (y0, squares0), (y1, squares1) = (gate_and_sum_squares(*h, backend=backend) for h in halves)
+        return torch.cat([y0, y1], -1) * ((squares0 + squares1) / 96 + 1e-5).rsqrt()[..., None]
+
+    inputs = dict(x=randn(2, 3, 96, dtype=dtype), z=randn(2, 3, 96, dtype=dtype), weight=randn(96))
+    assert_matches(delayed, gated_oracle, inputs, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_update", [False, True])
+def test_add_norm(backend, dtype, has_update):
+    def add_oracle(residual, update, weight):
+        total = residual if update is None else residual + update
+        return F.rms_norm(total, (96,), weight, 1e-5), total
+
+    update = randn(2, 3, 96, dtype=dtype) if has_update else None
+    inputs = dict(residual=randn(2, 3, 96), update=update, weight=randn(96))
+    ours = partial(add_norm, dtype=dtype, backend=backend)
+    assert [t.dtype for t in ours(**inputs)] == [dtype, torch.float32]
+    assert_matches(ours, add_oracle, inputs, dtype)
+
+
+def test_groups_must_divide_the_width(backend):
+    with pytest.raises(ValueError, match="5 groups do not divide 8 channels"):
+        gated_norm(randn(2, 8), randn(2, 8), randn(8), groups=5, backend=backend)
