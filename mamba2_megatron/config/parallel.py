@@ -1,11 +1,160 @@
-"""The `parallel` settings: how one run is spread over the ranks."""
+"""The `parallel` settings: how one run is spread over the ranks, and which layouts can work."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
+from mamba2_megatron.errors import UserError
 
 
 @dataclass
 class ParallelConfig:
+    """Data parallelism takes the ranks that remain."""
+
     tp: int = 1
     cp: int = 1
     pp: int = 1
-    sp: bool = False
+    sp: bool = False  # shard the residual and its norms among the tensor-parallel ranks
+    interleave: int = 1  # stages on each pipeline rank; 1 is the plain 1F1B schedule
+    # Shard the weights within each run of this many ranks (a node), and replicate across them.
+    shard_within: int | None = None
+    # Gather weights and reduce gradients once a step, not once a micro-batch. By default, when
+    # that takes under a third of the device's memory.
+    keep_gathered: bool | None = None
+
+    def dp(self, world_size: int) -> int:
+        return world_size // (self.tp * self.cp * self.pp)
+
+    def shards(self, world_size: int) -> int:
+        """Among how many ranks each tensor-parallel piece of a weight is divided."""
+        stage_ranks = world_size // self.pp
+        return min(self.shard_within or stage_ranks, stage_ranks) // self.tp
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a layout has to fit. Batches are in sequences."""
+
+    model: ModelConfig
+    world_size: int
+    seq_len: int
+    global_batch: int
+    micro_batch: int
+
+    def obstacle(self, layout: ParallelConfig) -> str | None:
+        """The first reason why `layout` cannot run this job."""
+        return next(self._obstacles(layout), None)
+
+    def layouts(self, like: ParallelConfig) -> list[ParallelConfig]:
+        """Every choice of tp, cp and pp that can run this job, those nearest to `like` first."""
+        divisors = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
+        found = []
+        for tp, cp, pp in product(divisors, repeat=3):
+            asked = replace(like, tp=tp, cp=cp, pp=pp)
+            plain = replace(asked, sp=False, interleave=1, shard_within=None)
+            found += [layout for layout in (asked, plain) if not self.obstacle(layout)][:1]
+
+        def distance(layout: ParallelConfig) -> float:
+            pairs = (layout.tp, like.tp), (layout.cp, like.cp), (layout.pp, like.pp)
+            return sum(abs(math.log(ours / theirs)) for ours, theirs in pairs)
+
+        return sorted(found, key=distance)
+
+    def _obstacles(self, layout: ParallelConfig) -> Iterator[str]:
+        ranks = layout.tp * layout.cp * layout.pp
+        if self.world_size % ranks:
+            yield (
+                f"parallel.tp x cp x pp is {ranks}, which does not divide the {self.world_size} "
+                "rank(s) that were started"
+            )
+        yield from self._tensor_obstacles(layout.tp)
+        yield from self._length_obstacles(layout)
+        yield from self._batch_obstacles(layout)
+        stage_ranks = self.world_size // layout.pp
+        within = min(layout.shard_within or stage_ranks, stage_ranks)
+        if within % layout.tp or stage_ranks % within:
+            yield (
+                f"parallel.shard_within={layout.shard_within} must be a multiple of "
+                f"parallel.tp={layout.tp} and divide the {stage_ranks} ranks of a pipeline stage"
+            )
+
+    def _tensor_obstacles(self, tp: int) -> Iterator[str]:
+        model = self.model
+        counts = {"tokens of the vocabulary": model.vocab_size}
+        # One group, or one key head, is replicated rather than divided.
+        if MAMBA in model.pattern:
+            counts["Mamba-2 heads"] = model.mamba_heads
+            if model.n_groups > 1:
+                counts["groups (model.n_groups)"] = model.n_groups
+        if ATTENTION in model.pattern:
+            counts["query heads"] = model.query_heads
+            if model.kv_heads > 1:
+                counts["key heads (model.attn_kv_heads)"] = model.kv_heads
+        if MLP in model.pattern:
+            counts["MLP channels"] = model.d_mlp
+        for things, count in counts.items():
+            if count % tp:
+                yield f"parallel.tp={tp} does not divide the {count} {things}"
+
+    def _length_obstacles(self, layout: ParallelConfig) -> Iterator[str]:
+        span = self.seq_len // layout.cp
+        if self.seq_len % layout.cp:
+            yield f"parallel.cp={layout.cp} does not divide data.seq_len={self.seq_len}"
+        if layout.cp > 1 and span < max(self.model.d_conv, self.model.attn_conv) - 1:
+            yield f"parallel.cp={layout.cp} leaves {span} token(s) a rank, less than a convolution"
+        if layout.sp and span % layout.tp:
+            yield f"parallel.sp needs parallel.tp={layout.tp} to divide a rank's {span} tokens"
+
+    def _batch_obstacles(self, layout: ParallelConfig) -> Iterator[str]:
+        dp, pp = layout.dp(self.world_size), layout.pp
+        micro_batches, left_over = divmod(self.global_batch, dp * self.micro_batch)
+        if left_over:
+            yield (
+                f"train.global_batch={self.global_batch} is not a multiple of train.micro_batch="
+                f"{self.micro_batch} x {dp} data-parallel rank(s)"
+            )
+        if layout.interleave > 1 and pp == 1:
+            yield "parallel.interleave needs parallel.pp above 1"
+        if pp * layout.interleave > len(self.model.pattern):
+            yield (
+                f"parallel.pp x parallel.interleave makes {pp * layout.interleave} stages, "
+                f"but the model has {len(self.model.pattern)} layer(s)"
+            )
+        if micro_batches < pp or (layout.interleave > 1 and micro_batches % pp):
+            needed = f"a multiple of {pp}" if layout.interleave > 1 else f"at least {pp}"
+            yield (
+                f"parallel.pp={pp} needs {needed} micro-batches a step, and has {micro_batches}: "
+                "lower train.micro_batch or raise train.global_batch"
+            )
+
+
+def check_layout(
+    model: ModelConfig,
+    parallel: ParallelConfig,
+    *,
+    world_size: int,
+    seq_len: int,
+    global_batch: int,
+    micro_batch: int,
+) -> None:
+    """Refuse a layout that cannot work, and name the nearest that can."""
+    for name in ("tp", "cp", "pp", "interleave", "shard_within"):
+        value = getattr(parallel, name)
+        if value is not None and value < 1:
+            raise UserError(f"parallel.{name} is {value}. It must be 1 or more.")
+    job = Job(model, world_size, seq_len, global_batch, micro_batch)
+    if obstacle := job.obstacle(parallel):
+        nearest = [_as_overrides(layout, parallel) for layout in job.layouts(parallel)[:3]]
+        advice = "The nearest layouts that work:" if nearest else "No other layout works either."
+        raise UserError("\n  ".join([f"{obstacle}. {advice}", *nearest]))
+
+
+def _as_overrides(layout: ParallelConfig, asked: ParallelConfig) -> str:
+    shown = {
+        name: "null" if value is None else str(value).lower()
+        for name, value in vars(layout).items()
+        if name in ("tp", "cp", "pp") or value != getattr(asked, name)
+    }
+    return " ".join(f"parallel.{name}={value}" for name, value in shown.items())

@@ -1,0 +1,4 @@
+# The paper's Mamba-2 model of 64 layers.
+pattern: "MMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMM"
+vocab_size: 50288
+d_model: 2560

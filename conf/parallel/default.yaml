@@ -1,0 +1,4 @@
+# Data parallelism takes the ranks that remain, with the weights sharded over all of them.
+tp: 1
+cp: 1
+pp: 1

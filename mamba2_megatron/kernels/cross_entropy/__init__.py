@@ -1,0 +1,39 @@
+"""`cross_entropy`: the loss of each row of logits, and its gradient written over them."""
+
+from torch import Tensor
+
+from mamba2_megatron.kernels.backend import Backend, use_triton
+from mamba2_megatron.kernels.cross_entropy import reference
+
+
+def cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    normaliser: Tensor | None = None,
+    gradient_scale: float | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Return the fp32 loss (n,) of each row. This op is outside autograd.
+
+    Args:
+        logits: (n, V), each row contiguous. They may be one rank's columns of a larger vocabulary.
+        targets: (n,) columns. A row whose target lies outside them has a loss of zero, so the sum
+            over ranks is the true loss.
+        normaliser: (n,) the log-sum-exp over the whole vocabulary; by default, over `logits`.
+        gradient_scale: if given, `logits` is overwritten by this multiple of the loss's gradient.
+    """
+    if use_triton("cross_entropy", backend, logits):
+        from mamba2_megatron.kernels.cross_entropy import rows
+
+        return rows.cross_entropy(logits, targets, normaliser, gradient_scale)
+    return reference.cross_entropy(logits, targets, normaliser, gradient_scale)
+
+
+def logsumexp(logits: Tensor, *, backend: Backend | None = None) -> Tensor:
+    """(n, V) -> (n,) in fp32, with no fp32 copy of the logits on a GPU."""
+    if use_triton("cross_entropy", backend, logits):
+        from mamba2_megatron.kernels.cross_entropy import rows
+
+        return rows.logsumexp(logits)
+    return reference.logsumexp(logits)

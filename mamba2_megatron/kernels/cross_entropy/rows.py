@@ -1,0 +1,89 @@
+"""Cross-entropy in Triton. One program takes one row, and its second pass finds the row in cache."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK, WARPS = 8192, 16
+
+
+@triton.jit
+def _row_logsumexp(row, V: tl.constexpr, BLOCK: tl.constexpr):
+    largest = -float("inf")
+    total = 0.0
+    for start in range(0, V, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        logits = tl.load(row + columns, columns < V, -float("inf")).to(tl.float32)
+        new_largest = tl.maximum(largest, tl.max(logits))
+        total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(logits - new_largest))
+        largest = new_largest
+    return largest + tl.log(total)
+
+
+@triton.jit
+def _logsumexp_kernel(logits, out, stride, V: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    tl.store(out + token, _row_logsumexp(logits + token * stride, V, BLOCK))
+
+
+@triton.jit
+def _cross_entropy_kernel(
+    logits,
+    targets,
+    normalisers,
+    losses,
+    stride,
+    scale,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    row = logits + token * stride
+    if normalisers is None:
+        normaliser = _row_logsumexp(row, V, BLOCK)
+    else:
+        normaliser = tl.load(normalisers + token)
+    target = tl.load(targets + token)
+    present = (target >= 0) & (target < V)
+    picked = tl.load(row + target, present, 0.0).to(tl.float32)
+    tl.store(losses + token, tl.where(present, normaliser - picked, 0.0))
+    if scale is not None:
+        tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
+        for start in range(0, V, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            p = tl.exp(tl.load(row + columns, columns < V, 0.0).to(tl.float32) - normaliser)
+            gradient = tl.where(columns == target, p - 1, p) * scale
+            tl.store(row + columns, gradient.to(logits.dtype.element_ty), columns < V)
+
+
+def _launch_options(logits: Tensor) -> dict[str, int]:
+    if logits.stride(1) != 1:
+        raise ValueError("each row of logits must be contiguous")
+    V = logits.shape[1]
+    block = min(BLOCK, triton.next_power_of_2(V))
+    return {"V": V, "BLOCK": block, "num_warps": max(1, WARPS * block // BLOCK)}
+
+
+def logsumexp(logits: Tensor) -> Tensor:
+    out = logits.new_empty(len(logits), dtype=torch.float32)
+    with torch.cuda.device_of(logits):
+        _logsumexp_kernel[(len(logits),)](logits, out, logits.stride(0), **_launch_options(logits))
+    return out
+
+
+def cross_entropy(
+    logits: Tensor, targets: Tensor, normaliser: Tensor | None, gradient_scale: float | None
+) -> Tensor:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    with torch.cuda.device_of(logits):
+        _cross_entropy_kernel[(len(logits),)](
+            logits,
+            targets.contiguous(),
+            None if normaliser is None else normaliser.contiguous(),
+            losses,
+            logits.stride(0),
+            None if gradient_scale is None else float(gradient_scale),
+            **_launch_options(logits),
+        )
+    return losses

@@ -1,0 +1,100 @@
+"""Causal attention with grouped queries, rotary positions and an optional convolution."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.model import init
+from mamba2_megatron.model.projection import Projection
+from mamba2_megatron.parallel.context import Documents, Span
+from mamba2_megatron.parallel.tensor import TensorParallel
+
+FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, tp: TensorParallel) -> None:
+        super().__init__()
+        self.tp, self.head_dim = tp, config.attn_head_dim
+        self.rotary_dim, self.rotary_base = config.rotary_dim, config.rotary_base
+        queries, keys = config.query_heads * self.head_dim, config.kv_heads * self.head_dim
+        rows = {"q": queries, "k": keys, "v": keys}
+        shared = ("k", "v") if config.kv_heads == 1 and tp.size > 1 else ()
+        self.stored = [
+            *init.input_projection(rows, config.d_model, shared),
+            *(init.convolution(rows, config.attn_conv, shared) if config.attn_conv else []),
+            init.output_projection(config.d_model, queries, len(config.pattern)),
+        ]
+
+        self.widths = init.local_rows(self.stored, "in_proj.weight", tp)
+        qkv = sum(self.widths)
+        self.in_proj = Projection(config.d_model, qkv)
+        self.conv1d = None
+        if config.attn_conv:
+            self.conv1d = nn.Conv1d(qkv, qkv, config.attn_conv, groups=qkv)
+        self.out_proj = Projection(self.widths[0], config.d_model)
+
+    def forward(self, u: Tensor, *, span: Span) -> Tensor:
+        qkv = self.in_proj(self.tp.enter(u))
+        if self.conv1d is not None:
+            qkv = span.convolve(qkv, self.conv1d.weight.squeeze(1), self.conv1d.bias, silu=False)
+        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in qkv.split(self.widths, dim=-1))
+        heads = q.shape[2]
+        q, k, v = span.to_whole_sequences(q, k, v)
+        if self.rotary_dim:
+            # Scores depend only on distances, so positions need not restart at each document.
+            q, k = rotate(q, k, self.rotary_dim, self.rotary_base)
+        y = span.to_span(attend(q, k, v, span.documents), heads)
+        return self.tp.leave(self.out_proj(y.flatten(2)))
+
+
+def rotate(q: Tensor, k: Tensor, rotary_dim: int, base: float) -> tuple[Tensor, Tensor]:
+    """Turn the first `rotary_dim` dimensions of each head, pairing their two halves."""
+    wide, half = torch.promote_types(q.dtype, torch.float32), rotary_dim // 2
+    frequencies = base ** -(torch.arange(half, device=q.device, dtype=wide) / half)
+    angles = torch.arange(q.shape[1], device=q.device, dtype=wide)[:, None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()  # (T, 1, half)
+
+    def turn(x: Tensor) -> Tensor:
+        first, second, still = x.split([half, half, x.shape[-1] - rotary_dim], dim=-1)
+        turned = first * cos - second * sin, first * sin + second * cos
+        return torch.cat([*(t.to(x.dtype) for t in turned), still], dim=-1)
+
+    return turn(q), turn(k)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+    """Causal attention on (b, T, heads, P), within each document. No mask is ever built."""
+    flash = q.is_cuda and q.dtype in (torch.bfloat16, torch.float16)
+    # Only the unpacked half-precision kernels take grouped queries in every supported torch.
+    if k.shape[2] != q.shape[2] and not (flash and documents is None):
+        k, v = (t.repeat_interleave(q.shape[2] // t.shape[2], dim=2) for t in (k, v))
+    if documents is None:
+        return _attend_rows(q, k, v)
+    if flash:
+        offsets, longest = documents.offsets, max(documents.lengths)
+        q_all, k_all, v_all = (t.flatten(0, 1) for t in (q, k, v))
+        y = varlen_attn(
+            q_all, k_all, v_all, offsets, offsets, longest, longest, window_size=(-1, 0)
+        )
+        assert isinstance(y, Tensor)
+    else:
+        pieces = (t.flatten(0, 1)[None].split(documents.lengths, dim=1) for t in (q, k, v))
+        y = torch.cat([_attend_rows(*document) for document in zip(*pieces, strict=True)], dim=1)
+    return y.reshape(q.shape)
+
+
+def _attend_rows(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    grouped = q.shape[2] != k.shape[2]
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+    return y.transpose(1, 2)

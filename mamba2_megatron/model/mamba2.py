@@ -1,0 +1,135 @@
+"""The Mamba-2 layer."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mamba2_megatron.kernels.norm import gate_and_sum_squares, gated_norm
+from mamba2_megatron.kernels.ssd import ssd
+from mamba2_megatron.model import init
+from mamba2_megatron.model.projection import Projection
+from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
+
+
+class Mamba2(nn.Module):
+    """(b, T, d_model) -> (b, T, d_model). Arguments and state dict are those of mamba_ssm's layer.
+
+    Args:
+        residual_branches: how many layers add to the residual. The output projection starts
+            smaller by its square root.
+        recompute: keep only the projections' inputs and outputs for the backward pass.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 128,
+        d_conv: int = 4,
+        conv_init: float | None = None,
+        expand: int = 2,
+        headdim: int = 64,
+        *,
+        ngroups: int = 1,
+        A_init_range: tuple[float, float] = (1, 16),
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init_floor: float = 1e-4,
+        dt_limit: tuple[float, float] = (0.0, math.inf),
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        residual_branches: int = 1,
+        recompute: bool = False,
+        tp: TensorParallel = NO_TENSOR_PARALLEL,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        d_inner, heads = expand * d_model, expand * d_model // headdim
+        if d_inner % headdim or heads % ngroups:
+            raise ValueError(
+                f"expand x d_model ({d_inner}) must be a multiple of "
+                f"headdim x ngroups ({headdim} x {ngroups})"
+            )
+        self.d_model, self.d_inner, self.d_state, self.headdim = d_model, d_inner, d_state, headdim
+        self.dt_limit, self.norm_eps, self.layer_idx = dt_limit, norm_eps, layer_idx
+        self.recompute, self.tp = recompute, tp
+        # With one group, every rank computes B and C, and the norm spans all the ranks.
+        self.shares_group = ngroups == 1 and tp.size > 1
+        self.local_groups = max(ngroups // tp.size, 1)
+
+        shared = ("B", "C") if self.shares_group else ()
+        convolved = {"x": d_inner, "B": ngroups * d_state, "C": ngroups * d_state}
+        step_bias = init.step_bias(dt_min, dt_max, dt_init_floor)
+        in_proj = init.input_projection({"z": d_inner, **convolved, "dt": heads}, d_model, shared)
+        self.stored = [
+            *(replace(part, may_pad=True) for part in in_proj),
+            *init.convolution(convolved, d_conv, shared, conv_init),
+            Stored("dt_bias", (heads,), step_bias, weight_decay=False),
+            Stored("A_log", (heads,), init.log_of_uniform(*A_init_range), weight_decay=False),
+            Stored("D", (heads,), init.ones, weight_decay=False),
+            Stored("norm.weight", (d_inner,), init.ones),
+            init.output_projection(d_model, d_inner, residual_branches),
+        ]
+
+        inner, *self.xBC_widths, H = init.local_rows(self.stored, "in_proj.weight", tp)
+        xBC = sum(self.xBC_widths)
+        self.widths = [inner, xBC, H]
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.in_proj = Projection(d_model, sum(self.widths), **factory)
+        self.conv1d = nn.Conv1d(xBC, xBC, d_conv, groups=xBC, **factory)
+        self.dt_bias = nn.Parameter(torch.empty(H, **factory))
+        self.A_log = nn.Parameter(torch.empty(H, **factory))
+        self.D = nn.Parameter(torch.empty(H, **factory))
+        self.norm = nn.RMSNorm(inner, norm_eps, **factory)
+        self.out_proj = Projection(inner, d_model, **factory)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.assemble(self, self.stored, self.tp, lambda part: part.initial(None))
+
+    def forward(
+        self, u: Tensor, *, seq_idx: Tensor | None = None, span: Span | None = None
+    ) -> Tensor:
+        """`seq_idx` (b, T) numbers the documents packed in each row. A `span` replaces it."""
+        span = span or Span(seq_idx=seq_idx)
+        projected = self.in_proj(self.tp.enter(u))
+        if self.recompute:
+            y, squares = checkpoint(
+                self.mix, projected, span, use_reentrant=False, preserve_rng_state=False
+            )
+        else:
+            y, squares = self.mix(projected, span)
+        if squares is None:
+            return self.tp.leave(self.out_proj(y))
+        # The norm's scale is one number a token, so it can wait until after the projection.
+        out, squares = self.tp.leave_with(self.out_proj(y), squares)
+        return (out * (squares / self.d_inner + self.norm_eps).rsqrt()[..., None]).to(out.dtype)
+
+    def mix(self, projected: Tensor, span: Span) -> tuple[Tensor, Tensor | None]:
+        """Everything between the two projections. A shared group leaves its division undone."""
+        padding = projected.shape[-1] - sum(self.widths)  # the train step aligns the matmul
+        z, xBC, dt, _ = projected.split([*self.widths, padding], dim=-1)
+        xBC = span.convolve(xBC, self.conv1d.weight.squeeze(1), self.conv1d.bias, silu=True)
+        x, B, C = xBC.split(self.xBC_widths, dim=-1)
+        y = ssd(
+            x.unflatten(-1, (-1, self.headdim)),
+            dt,
+            -self.A_log.to(torch.promote_types(self.A_log.dtype, torch.float32)).exp(),
+            B.unflatten(-1, (-1, self.d_state)),
+            C.unflatten(-1, (-1, self.d_state)),
+            D=self.D,
+            dt_bias=self.dt_bias,
+            dt_softplus=True,
+            dt_limit=self.dt_limit,
+            seq_idx=span.seq_idx,
+            relay=span.relay,
+        ).flatten(-2)
+        if self.shares_group:
+            return gate_and_sum_squares(y, z, self.norm.weight)
+        return gated_norm(y, z, self.norm.weight, groups=self.local_groups, eps=self.norm_eps), None

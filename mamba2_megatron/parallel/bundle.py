@@ -1,0 +1,95 @@
+"""Some fp32 master weights, and the working copies that the layers compute with.
+
+Masters are what the optimizer and checkpoints see: one tensor for each stored part, a DTensor if
+it is sharded. Working copies are the model's own parameters: plain tensors, with their parts
+stacked and in the compute dtype. Each has an fp32 `.grad`, in which micro-batches accumulate.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from mamba2_megatron.parallel.stored import Stored, by_parameter
+
+ROW_ALIGNMENT = 16  # tensor cores are slower on other widths
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's piece, outside autograd."""
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class Bundle(nn.Module):
+    """Weights of one dtype that are gathered, cast and reduced together."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: list[Stored],
+        dtype: torch.dtype,
+        device: torch.device,
+        tp: DeviceMesh | None,
+    ) -> None:
+        """Replace those parameters of `model`, which is on the meta device, by working copies."""
+        super().__init__()
+        self.parts, self.dtype, self.tp = parts, dtype, tp
+        ranks = 1 if tp is None else tp.size()
+        empty = [torch.empty(part.local_shape(ranks), device="meta") for part in parts]
+        self.masters = nn.ParameterList(self.as_masters(empty))
+
+        self.copies: list[tuple[nn.Parameter, list[int]]] = []  # with each part's rows
+        for name, its_parts in by_parameter(parts).items():
+            rows, *rest = model.get_parameter(name).shape
+            padding = -rows % ROW_ALIGNMENT if its_parts[0].may_pad else 0
+            copy = nn.Parameter(torch.empty(rows + padding, *rest, dtype=dtype, device=device))
+            copy.grad_dtype = torch.float32
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, copy)
+            self.copies.append((copy, [part.local_shape(ranks)[0] for part in its_parts]))
+        self.free()
+
+    def as_masters(self, pieces: list[Tensor]) -> list[Tensor]:
+        """Declare each as this tensor-parallel rank's piece of its part. Nothing is sent."""
+        if self.tp is None:
+            return pieces
+        return [
+            DTensor.from_local(
+                piece, self.tp, [Replicate() if part.split is None else Shard(part.split)]
+            )
+            for piece, part in zip(pieces, self.parts, strict=True)
+        ]
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Copy the masters, which FSDP must have gathered, into the working copies."""
+        targets: list[Tensor] = []
+        for copy, rows in self.copies:
+            if copy.untyped_storage().size() == 0:
+                copy.untyped_storage().resize_(copy.nbytes)
+                copy[sum(rows) :] = 0
+            targets += copy[: sum(rows)].split(rows)
+        torch._foreach_copy_(targets, [local(master) for master in self.masters])
+
+    def free(self) -> None:
+        for copy, _ in self.copies:
+            copy.untyped_storage().resize_(0)
+
+    def zero_gradients(self) -> None:
+        for copy, _ in self.copies:
+            if copy.grad is None:
+                copy.grad = torch.empty(copy.shape, dtype=torch.float32, device=copy.device)
+        torch._foreach_zero_([copy.grad for copy, _ in self.copies if copy.grad is not None])
+
+    def drop_gradients(self) -> None:
+        for copy, _ in self.copies:
+            copy.grad = None
+
+    def gradients(self) -> list[Tensor]:
+        """Each master's gradient on this rank, as a view of its working copy's."""
+        pieces: list[Tensor] = []
+        for copy, rows in self.copies:
+            assert copy.grad is not None
+            pieces += copy.grad[: sum(rows)].split(rows)
+        return self.as_masters(pieces)

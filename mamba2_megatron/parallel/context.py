@@ -1,0 +1,163 @@
+"""Context parallelism: each rank holds one consecutive span of every sequence.
+
+A Mamba-2 layer needs two small things from the span before it: the convolution's last inputs and
+the SSD state. An attention layer trades its span of all heads for the whole length of a few.
+
+Every rank runs the same transfers in the same order, forward, backward and when recomputing.
+The first rank receives zeros rather than taking another path, so their graphs cannot differ.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from mamba2_megatron.kernels.conv import causal_conv
+from mamba2_megatron.kernels.ssd.relay import StateRelay
+from mamba2_megatron.parallel.transfer import exchange, to_device
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The documents of a whole batch, with its rows laid end to end."""
+
+    lengths: list[int]
+    offsets: Tensor  # (documents + 1,) int32, on the device
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where this rank's tokens lie: among the ranks of `group`, and among the documents."""
+
+    group: dist.ProcessGroup | None = None
+    # (b, T) document numbers. The token just before this span belongs to document 0.
+    seq_idx: Tensor | None = None
+    carried: Tensor | None = None  # (b,) how many tokens of document 0 lie before this span
+    documents: Documents | None = None
+
+    @classmethod
+    def of(
+        cls, numbers: Tensor | None, device: torch.device, group: dist.ProcessGroup | None = None
+    ) -> "Span":
+        """From the document numbers of whole sequences. Pass them on the CPU to avoid a wait."""
+        if numbers is None:
+            return cls(group)
+        numbers = numbers.cpu()
+        starts = F.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0), value=True)
+        offsets = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel())
+        documents = Documents(offsets.diff().tolist(), to_device(offsets.int(), device))
+
+        mine = local_columns(numbers.shape[1], group)
+        numbers = starts.cumsum(1, dtype=torch.int32)
+        numbers = numbers - numbers[:, max(mine.start - 1, 0), None]
+        carried = (numbers[:, : mine.start] == 0).sum(1)
+        seq_idx = numbers[:, mine].contiguous()
+        return cls(group, to_device(seq_idx, device), to_device(carried, device), documents)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
+        """`causal_conv`, continued from the span before."""
+        history = None
+        if self.group is not None:
+            reach = weight.shape[1] - 1
+            x, history = _Halo.apply(x, reach, self.group)
+            if self.carried is not None:
+                age = torch.arange(reach, 0, -1, device=x.device)
+                history = torch.where((age <= self.carried[:, None])[..., None], history, 0)
+        return causal_conv(x, weight, bias, history=history, seq_idx=self.seq_idx, silu=silu)
+
+    @property
+    def relay(self) -> StateRelay | None:
+        return None if self.group is None else _Relay(self.group)
+
+    def to_whole_sequences(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        """(b, T, heads, P) -> (b, cp T, heads / cp, P), in one all-to-all.
+
+        Key heads are repeated, and then heads of zeros are added, until the ranks divide them.
+        """
+        if self.group is None:
+            return q, k, v
+        ranks, kv_heads = self.group.size(), k.shape[2]
+        sharing = q.shape[2] // kv_heads
+        enough = (n for n in range(1, sharing) if sharing % n == 0 and kv_heads * n % ranks == 0)
+        if (copies := next(enough, sharing)) > 1:
+            k, v = (t.repeat_interleave(copies, dim=2) for t in (k, v))
+        if missing := -q.shape[2] % ranks:
+            q, k, v = (F.pad(t, (0, 0, 0, missing)) for t in (q, k, v))
+        by_rank = [t.unflatten(2, (ranks, -1)).movedim(2, 0) for t in (q, k, v)]
+        spans = _AllToAll.apply(torch.cat(by_rank, dim=3), self.group)  # (cp, b, T, heads / cp, P)
+        return spans.movedim(0, 1).flatten(1, 2).split([t.shape[3] for t in by_rank], dim=2)
+
+    def to_span(self, y: Tensor, heads: int) -> Tensor:
+        """The way back: (b, cp T, heads / cp, P) -> (b, T, heads, P)."""
+        if self.group is None:
+            return y
+        spans = y.unflatten(1, (self.group.size(), -1)).movedim(1, 0)
+        y = _AllToAll.apply(spans, self.group).movedim(0, 2).flatten(2, 3)
+        return y if y.shape[2] == heads else y[:, :, :heads]
+
+
+WHOLE_SEQUENCES = Span()
+
+
+def local_columns(length: int, group: dist.ProcessGroup | None) -> slice:
+    """This rank's span of a sequence."""
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    return slice(length * rank // ranks, length * (rank + 1) // ranks)
+
+
+@dataclass(frozen=True)
+class _Relay:
+    """The one serial step. Every rank has already scanned its own span, all at the same time."""
+
+    group: dist.ProcessGroup
+
+    def __call__(self, decay: Tensor, local: Tensor, *, reverse: bool) -> Tensor:
+        rank, onward = self.group.rank(), -1 if reverse else 1
+        entering = local.new_zeros(local.shape)
+        exchange(self.group, receive=(entering, rank - onward))
+        leaving = torch.addcmul(local, decay[..., None, None], entering).contiguous()
+        exchange(self.group, send=(leaving, rank + onward))
+        return entering
+
+
+def _shift(x: Tensor, onward: int, group: dist.ProcessGroup) -> Tensor:
+    """Pass `x` to one neighbour, and return what the other passes: zeros if there is none."""
+    received, rank = x.new_zeros(x.shape), group.rank()
+    exchange(group, send=(x.contiguous(), rank + onward), receive=(received, rank - onward))
+    return received
+
+
+class _Halo(torch.autograd.Function):
+    """Return `x`, and the last `reach` tokens of the span before.
+
+    `x` passes through so that its gradient does too, and the few rows that come back from the
+    next rank are added in place, not padded to the full length first.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, reach: int, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+        ctx.reach, ctx.group = reach, group
+        return x.detach(), _shift(x[:, -reach:], 1, group)
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor, d_history: Tensor) -> tuple[Tensor, None, None]:
+        dx[:, -ctx.reach :] += _shift(d_history, -1, ctx.group)
+        return dx, None, None
+
+
+class _AllToAll(torch.autograd.Function):
+    """Entry r of the first dimension goes to rank r. This is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        received = x.new_empty(x.shape)
+        dist.all_to_all_single(received, x.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(gradient, ctx.group), None

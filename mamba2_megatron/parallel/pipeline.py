@@ -1,0 +1,117 @@
+"""Pipeline parallelism: where to cut the layers, and torch's schedules to run the stages."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.parallel.transfer import connect, exchange
+
+# (stage, its input or None on the first, micro-batch number) -> the residual, or last the losses
+RunStage = Callable[[int, Tensor | None, int], Tensor]
+
+
+def balance(costs: list[int], stages: int) -> list[range]:
+    """Cut `costs` into consecutive runs, none empty, so that the dearest is as cheap as can be."""
+    before = [0, *accumulate(costs)]
+
+    @cache
+    def best(start: int, runs: int) -> tuple[int, int, tuple[range, ...]]:
+        """The dearest run, the sum of squares (which evens out the rest), and the runs."""
+        if runs == 1:
+            cost = before[-1] - before[start]
+            return cost, cost**2, (range(start, len(costs)),)
+        options = []
+        for stop in range(start + 1, len(costs) - runs + 2):
+            cost, (dearest, squares, rest) = before[stop] - before[start], best(stop, runs - 1)
+            options.append((max(cost, dearest), cost**2 + squares, (range(start, stop), *rest)))
+        return min(options, key=lambda option: option[:2])
+
+    return list(best(0, stages)[2])
+
+
+class Pipeline:
+    """Runs this rank's stages over the micro-batches of a step. One stage is a plain loop.
+
+    Stage s is on pipeline rank s mod pp. Stages pass the fp32 residual.
+    """
+
+    def __init__(self, run_stage: RunStage, mesh: Mesh, device: torch.device) -> None:
+        self._run_stage, self._device = run_stage, device
+        self._ranks = mesh.config.pp
+        self.n_stages = self._ranks * mesh.config.interleave
+        self.stages = range(mesh.pp_rank, self.n_stages, self._ranks)
+        self._group = None if mesh.pp is None else mesh.pp.get_group()
+        self._schedules: dict[tuple[int, tuple[int, ...]], Callable[[], None]] = {}
+        if self._group is not None:
+            connect(self._group, device)
+
+    def forward_backward(self, micro_batches: int, residual_shape: tuple[int, ...]) -> None:
+        if self._group is None:
+            for index in range(micro_batches):
+                self._run_stage(0, None, index).sum().backward()
+            return
+        key = micro_batches, residual_shape
+        if key not in self._schedules:
+            self._schedules = {key: self._schedule(*key)}
+        self._schedules[key]()
+
+    def forward(self, index: int, residual_shape: tuple[int, ...]) -> None:
+        """One micro-batch of any size, with no backward pass."""
+        for stage in self.stages:
+            residual = None
+            if self._group is not None and stage > 0:
+                residual = torch.empty(residual_shape, device=self._device)
+                exchange(self._group, receive=(residual, (stage - 1) % self._ranks))
+            output = self._run_stage(stage, residual, index)
+            if self._group is not None and stage < self.n_stages - 1:
+                exchange(self._group, send=(output, (stage + 1) % self._ranks))
+
+    def _schedule(self, micro_batches: int, shape: tuple[int, ...]) -> Callable[[], None]:
+        # This import takes a second, which only pipelines need to pay.
+        from torch.distributed import pipelining
+
+        # With the shapes declared, torch does not run the model to infer them.
+        numbers = torch.arange(micro_batches)
+        residual = torch.empty(shape, device="meta", requires_grad=True)
+        loss = torch.empty((), device="meta", requires_grad=True)
+        stages = [
+            pipelining.PipelineStage(
+                _Stage(self._run_stage, stage, last=stage == self.n_stages - 1),
+                stage,
+                self.n_stages,
+                self._device,
+                input_args=numbers[:1] if stage == 0 else residual,
+                output_args=loss if stage == self.n_stages - 1 else residual,
+                group=self._group,
+            )
+            for stage in self.stages
+        ]
+        schedule: pipelining.Schedule1F1B | pipelining.ScheduleInterleaved1F1B
+        if len(stages) == 1:
+            schedule = pipelining.Schedule1F1B(stages[0], micro_batches, _loss, scale_grads=False)
+        else:
+            schedule = pipelining.ScheduleInterleaved1F1B(
+                [*stages], micro_batches, _loss, scale_grads=False
+            )
+        inputs = [numbers] if 0 in self.stages else []
+        return lambda: schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
+
+
+def _loss(output: Tensor, _target: Tensor) -> Tensor:
+    return output
+
+
+class _Stage(nn.Module):
+    """What torch schedules. It is handed only the micro-batch's number, on the CPU."""
+
+    def __init__(self, run_stage: RunStage, stage: int, last: bool) -> None:
+        super().__init__()
+        self.run_stage, self.stage, self.last = run_stage, stage, last
+
+    def forward(self, received: Tensor, number: Tensor) -> Tensor:
+        output = self.run_stage(self.stage, received if self.stage else None, int(number))
+        return output.sum() if self.last else output

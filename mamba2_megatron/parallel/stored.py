@@ -1,0 +1,58 @@
+"""How a weight is stored, as against how a layer computes with it."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+Fill = Callable[[Tensor, torch.Generator | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a checkpoint. Its name and shape are the same on every layout.
+
+    A layer's parameter is its stored parts stacked by rows, such as z, x, B, C and dt in
+    `in_proj.weight`. Each part is divided among tensor-parallel ranks by itself.
+    """
+
+    parameter: str
+    shape: tuple[int, ...]
+    fill: Fill  # writes the initial values
+    part: str = ""
+    split: int | None = 0  # the dimension that tensor parallelism divides, if any
+    partial_gradient: bool = False  # not divided, but each rank sees only some of its uses
+    weight_decay: bool = True
+    may_pad: bool = False  # the layer ignores any rows that follow its parameter's own
+
+    @property
+    def name(self) -> str:
+        return f"{self.parameter}.{self.part}" if self.part else self.parameter
+
+    def under(self, module: str) -> "Stored":
+        return replace(self, parameter=f"{module}.{self.parameter}")
+
+    def local_shape(self, ranks: int) -> tuple[int, ...]:
+        return tuple(n // ranks if dim == self.split else n for dim, n in enumerate(self.shape))
+
+    def piece(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
+        """What one tensor-parallel rank holds of the whole tensor."""
+        return whole if self.split is None else whole.chunk(ranks, self.split)[rank]
+
+    def initial(self, seed: int | None) -> Tensor:
+        """The whole tensor, from the seed and the name alone. With no seed, torch's own is used."""
+        generator = None
+        if seed is not None:
+            digest = hashlib.sha256(f"{seed} {self.name}".encode()).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+        return self.fill(torch.empty(self.shape, dtype=torch.float32, device="cpu"), generator)
+
+
+def by_parameter(stored: list[Stored]) -> dict[str, list[Stored]]:
+    """The parts of each parameter, in row order."""
+    parts: dict[str, list[Stored]] = {}
+    for part in stored:
+        parts.setdefault(part.parameter, []).append(part)
+    return parts

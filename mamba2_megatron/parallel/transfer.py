@@ -1,0 +1,38 @@
+"""Moving tensors without making the host wait."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def exchange(
+    group: dist.ProcessGroup,
+    *,
+    send: tuple[Tensor, int] | None = None,
+    receive: tuple[Tensor, int] | None = None,
+) -> None:
+    """Send and receive at once; each is a tensor and a rank of `group`. Ranks off its ends are
+    skipped.
+
+    NCCL runs a rank's transfers in order, so two ranks that each sent and then received would
+    deadlock. A batch runs them together.
+    """
+    operations = []
+    for operation, transfer in ((dist.isend, send), (dist.irecv, receive)):
+        if transfer is not None and 0 <= transfer[1] < group.size():
+            tensor, peer = transfer
+            operations.append(dist.P2POp(operation, tensor, group=group, group_peer=peer))
+    if operations:
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+
+
+def connect(group: dist.ProcessGroup, device: torch.device) -> None:
+    """NCCL needs every rank of a group to join its first operation, which `exchange` may not."""
+    dist.all_reduce(torch.zeros(1, device=device), group=group)

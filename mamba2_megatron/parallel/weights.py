@@ -1,0 +1,139 @@
+"""A rank's weights through one step, when no data or context parallelism shards them."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mamba2_megatron.parallel.bundle import Bundle, local
+from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.transfer import exchange
+
+
+class Weights:
+    """Keeps the working copies in step with the masters, and completes the masters' gradients.
+
+    Args:
+        model: on the meta device. Only the parameters named in `layers` and `others` get memory.
+        layers: the stored parts of each layer that this rank runs, by its index.
+        others: its parts outside the layers.
+        tied: the name of a part that the first and the last pipeline rank both hold.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: dict[int, list[Stored]],
+        others: list[Stored],
+        tied: str | None,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.mesh, self.device, self.tied = mesh, device, tied
+
+        def matrices(parts: list[Stored]) -> Bundle:
+            return Bundle(model, [p for p in parts if len(p.shape) == 2], dtype, device, mesh.tp)
+
+        # Everything but the matrices is small and stays in fp32: bf16 would move a dt_bias of -5
+        # in steps of 0.03.
+        every = [part for parts in (*layers.values(), others) for part in parts]
+        small = [part for part in every if len(part.shape) != 2]
+        self.small = Bundle(model, small, torch.float32, device, mesh.tp)
+        self.layers = {index: matrices(parts) for index, parts in layers.items()}
+        ends = [matrices([part]) for part in others if len(part.shape) == 2]
+        self.whole_step = [self.small, *ends]  # needed by every micro-batch, on any layout
+        self.bundles = [*self.whole_step, *self.layers.values()]
+
+        self._allocate_masters()
+        self.parts = {part.name: part for bundle in self.bundles for part in bundle.parts}
+        masters = (master for bundle in self.bundles for master in bundle.masters)
+        self.masters: dict[str, nn.Parameter] = dict(zip(self.parts, masters, strict=True))
+
+    def _allocate_masters(self) -> None:
+        for bundle in self.bundles:
+            bundle.to_empty(device=self.device)
+
+    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+        """Set each master from its whole tensor. Only a few of those exist at a time."""
+        tp, fsdp = self.mesh.tp, self.mesh.fsdp
+        tp_rank = 0 if tp is None else tp.get_local_rank()
+        shard, shards = (0, 1) if fsdp is None else (fsdp.get_local_rank("shard"), fsdp.size(-1))
+
+        def load_one(part: Stored, target: Tensor) -> None:
+            piece = part.piece(whole(part), tp_rank, self.mesh.config.tp)
+            rows = -(-len(piece) // shards)
+            target.copy_(piece[shard * rows : (shard + 1) * rows])
+
+        targets = [local(master).detach() for master in self.masters.values()]
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            list(pool.map(load_one, self.parts.values(), targets))
+
+    def begin(self, micro_batches: int) -> None:
+        """Start a step with that many backward passes: none, for validation."""
+        for bundle in self.bundles:
+            bundle.refresh()
+            if micro_batches:
+                bundle.zero_gradients()
+
+    def before_layer(self, index: int, following: int | None) -> None:
+        """Layer `index` is about to run forward, and then layer `following`."""
+
+    def after_layer(self, index: int, preceding: int | None, update: Tensor) -> None:
+        """Layer `index` has made `update`. In the backward pass, `preceding` comes next."""
+
+    def end(self, backward: bool) -> None:
+        """Finish the step. After a backward pass, every master has its complete gradient."""
+        if backward:
+            for bundle in self.bundles:
+                for master, gradient in zip(bundle.masters, bundle.gradients(), strict=True):
+                    master.grad = gradient
+            self._sum_shared_gradients()
+
+    def _gradient(self, name: str) -> Tensor:
+        gradient = self.masters[name].grad
+        assert gradient is not None
+        return local(gradient)
+
+    def _sum_shared_gradients(self) -> None:
+        """Weights that several ranks hold and use differently: one collective a step for each axis."""
+        tp, pp = self.mesh.tp, self.mesh.pp
+        partial = [self._gradient(name) for name, p in self.parts.items() if p.partial_gradient]
+        if tp is not None and partial:
+            flat = torch.cat([gradient.flatten() for gradient in partial])
+            dist.all_reduce(flat, group=tp.get_group())
+            for gradient, total in zip(
+                partial, flat.split([g.numel() for g in partial]), strict=True
+            ):
+                gradient.copy_(total.view_as(gradient))
+        if pp is not None and self.tied in self.masters:
+            ours, other_end = self._gradient(self.tied), pp.size() - 1 - self.mesh.pp_rank
+            theirs = torch.zeros_like(ours)
+            if ours.numel():
+                exchange(pp.get_group(), send=(ours, other_end), receive=(theirs, other_end))
+            ours += theirs
+
+    def gradient_norm(self) -> Tensor:
+        """The norm of the whole model's gradient, with the same bits on every rank."""
+        counted = [self._gradient(name) for name, p in self.parts.items() if self._counts(p)]
+        squares = torch.zeros((), device=self.device)
+        if counted := [gradient for gradient in counted if gradient.numel()]:
+            # The CPU adds in sequence, which in fp32 is off by a thousandth at 100M weights.
+            wide = torch.float64 if self.device.type == "cpu" else None
+            squares += torch.stack(torch._foreach_norm(counted, 2, dtype=wide)).square().sum()
+        if self.mesh.world_size > 1:
+            dist.all_reduce(squares)
+        return squares.sqrt()
+
+    def _counts(self, part: Stored) -> bool:
+        """Of the ranks that hold equal copies of this piece, only the first counts it."""
+        tp, fsdp = self.mesh.tp, self.mesh.fsdp
+        return not (
+            (part.split is None and tp is not None and tp.get_local_rank() > 0)
+            or (part.name == self.tied and self.mesh.pp_rank > 0)
+            or (fsdp is not None and fsdp.ndim == 2 and fsdp.get_local_rank("replicate") > 0)
+        )

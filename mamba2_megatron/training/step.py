@@ -1,0 +1,189 @@
+"""The train step: one model and one forward and backward pass, for every layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.projection import Projection
+from mamba2_megatron.model.size import layer_flops
+from mamba2_megatron.parallel.context import Span, local_columns
+from mamba2_megatron.parallel.data import ShardedWeights
+from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.parallel.pipeline import Pipeline, balance
+from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.tensor import TensorParallel
+from mamba2_megatron.parallel.transfer import connect, to_device
+from mamba2_megatron.parallel.weights import Weights
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass
+class _MicroBatch:
+    """This rank's span of some sequences."""
+
+    inputs: Tensor
+    targets: Tensor
+    span: Span
+    scale: float  # of each token's loss
+    losses: Tensor  # (b,) scaled and summed over the span; written by the last stage
+
+
+class TrainStep:
+    """Builds, shards and initialises the model, and computes its loss and gradients.
+
+    Every method is collective. A batch is one data-parallel rank's rows, at their whole length,
+    on the CPU: tokens (n, T + 1), and documents (n, T) or None. Nothing waits for the device.
+
+    Args:
+        seq_len: used only to balance the pipeline stages.
+        seed: of the initial weights. With None they are left unset, for the caller to load.
+
+    Attributes:
+        parameters: this rank's fp32 masters by checkpoint name, as DTensors if sharded. Changes
+            made to them in place take effect at the next call.
+        no_weight_decay: the names among them that take no weight decay.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        mesh: Mesh,
+        device: torch.device,
+        *,
+        seq_len: int,
+        micro_batch: int,
+        seed: int | None = 0,
+        precision: str = "fp32",
+        recompute: str = "none",
+    ) -> None:
+        if precision not in DTYPES:
+            raise UserError(f"train.precision is {precision!r}. Choose {' or '.join(DTYPES)}.")
+        if recompute not in ("none", "selective", "full"):
+            raise UserError(f"train.recompute is {recompute!r}. Choose none, selective or full.")
+        self.mesh, self.device, self.micro_batch = mesh, device, micro_batch
+        self._cp = None if mesh.cp is None else mesh.cp.get_group()
+        if self._cp is not None:
+            connect(self._cp, device)
+        tp = TensorParallel()
+        if mesh.tp is not None:
+            tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp)
+        with torch.device("meta"):
+            self.model = LanguageModel(config, tp=tp, recompute=recompute)
+        for module in self.model.modules():
+            if isinstance(module, Projection):
+                module.accumulate_in_place = True
+
+        self._pipeline = Pipeline(self._run_stage, mesh, device)
+        runs = balance(layer_flops(config, seq_len), self._pipeline.n_stages)
+        # The last cost was the output projection's, which is no layer.
+        self.stage_layers = [range(len(config.pattern))[run.start : run.stop] for run in runs]
+        self.weights = self._own_weights(DTYPES[precision])
+        self.parameters: dict[str, nn.Parameter] = self.weights.masters
+        self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
+        self._micro_batches: list[_MicroBatch] = []
+        if seed is not None:
+            self.load(lambda part: part.initial(seed))
+
+    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+        """Set the weights from whole tensors. `whole` is called from several threads."""
+        self.weights.load(whole)
+
+    def forward_backward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
+        """Set every parameter's gradient, and return the mean loss of the global batch."""
+        if len(tokens) == 0 or len(tokens) % self.micro_batch:
+            raise ValueError(f"{len(tokens)} rows are no multiple of {self.micro_batch}")
+        # Each rank takes the mean over its own tokens, and FSDP the mean over ranks.
+        own_tokens = tokens[:, 1:].numel() // self.mesh.config.cp
+        losses = self._split(tokens, documents, scale=1 / own_tokens)
+        self.weights.begin(len(self._micro_batches))
+        self._pipeline.forward_backward(len(self._micro_batches), self._residual_shape(0))
+        self.weights.end(backward=True)
+        loss = losses.sum()
+        if self.mesh.world_size > 1:
+            dist.all_reduce(loss)
+            loss /= self.mesh.world_size // self.mesh.config.pp
+        return loss
+
+    def gradient_norm(self) -> Tensor:
+        """The norm of the whole model's gradient, with the same bits on every rank."""
+        return self.weights.gradient_norm()
+
+    @torch.no_grad()
+    def total_loss(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
+        """The fp64 sum, over all data-parallel ranks' rows, of each row's mean loss.
+
+        Ranks may pass different numbers of rows, or none. Gradients are left alone.
+        """
+        rows = most_rows = len(tokens)
+        if self.mesh.dp_size > 1:
+            most = torch.tensor(rows, device=self.device)
+            dist.all_reduce(most, dist.ReduceOp.MAX)
+            most_rows = int(most)
+            # Every rank must join each gather, so the short ones run rows of zeros.
+            tokens = nn.functional.pad(tokens, (0, 0, 0, most_rows - rows))
+            if documents is not None:
+                documents = nn.functional.pad(documents, (0, 0, 0, most_rows - rows))
+        losses = self._split(tokens, documents, scale=1 / (tokens.shape[1] - 1))
+        self.weights.begin(micro_batches=0)
+        for index in range(len(self._micro_batches)):
+            self._pipeline.forward(index, self._residual_shape(index))
+        self.weights.end(backward=False)
+        total = losses[:rows].sum(dtype=torch.float64)
+        if self.mesh.world_size > 1:
+            dist.all_reduce(total)
+        return total / self.mesh.config.tp
+
+    def _run_stage(self, stage: int, residual: Tensor | None, number: int) -> Tensor:
+        batch, layers = self._micro_batches[number], self.stage_layers[stage]
+        if residual is None:
+            residual = self.model.embed(batch.inputs)
+        update = None
+        for index in layers:
+            self.weights.before_layer(index, index + 1 if index + 1 in layers else None)
+            residual, update = self.model.layers[index](residual, update, batch.span)
+            self.weights.after_layer(index, index - 1 if index - 1 in layers else None, update)
+        if stage < len(self.stage_layers) - 1:
+            return residual + update
+        losses = self.model.losses(residual, update, batch.targets, batch.scale)
+        torch.sum(losses.detach(), dim=1, out=batch.losses)
+        return losses
+
+    def _own_weights(self, dtype: torch.dtype) -> Weights:
+        model, stages = self.model, self._pipeline.stages
+        layers = {
+            index: [part for part in model.stored if part.name.startswith(f"layers.{index}.")]
+            for stage in stages
+            for index in self.stage_layers[stage]
+        }
+        ends = {"embedding.weight"} if 0 in stages else set()
+        if len(self.stage_layers) - 1 in stages:
+            ends |= {"norm_f.weight", model.head_name}
+        others = [part for part in model.stored if part.name in ends]
+        tied = model.head_name if model.config.tie_embeddings else None
+        kind = Weights if self.mesh.fsdp is None else ShardedWeights
+        return kind(model, layers, others, tied, self.mesh, dtype, self.device)
+
+    def _split(self, tokens: Tensor, documents: Tensor | None, scale: float) -> Tensor:
+        """Prepare the micro-batches. Return the tensor (n,) that their losses will fill."""
+        columns = local_columns(tokens.shape[1] - 1, self._cp)
+        tokens = to_device(tokens[:, columns.start : columns.stop + 1], self.device)
+        losses = torch.zeros(len(tokens), device=self.device)
+        self._micro_batches = []
+        for start in range(0, len(tokens), self.micro_batch):
+            rows = slice(start, start + self.micro_batch)
+            span = Span.of(None if documents is None else documents[rows], self.device, self._cp)
+            batch = _MicroBatch(tokens[rows, :-1], tokens[rows, 1:], span, scale, losses[rows])
+            self._micro_batches.append(batch)
+        return losses
+
+    def _residual_shape(self, number: int) -> tuple[int, int, int]:
+        b, T = self._micro_batches[number].inputs.shape
+        tp = self.model.tp
+        return b, T // tp.size if tp.sequence else T, self.model.config.d_model
