@@ -17,6 +17,8 @@ class DataConfig:
     valid: list[Any] = field(default_factory=list)
     seq_len: int = 2048
     reset_at_documents: bool = False
+    # Documents also end after this token id. For files whose index does not mark them.
+    end_token: int | None = None
 
 
 def parse_sources(setting: str, entries: Iterable[Any]) -> dict[str, Fraction | None]:

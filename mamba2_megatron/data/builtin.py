@@ -55,6 +55,8 @@ def _library_source() -> Iterator[bytes]:
 
 
 class _BytesInMemory:
+    row_length: int | None = None
+
     def __init__(self, documents: list[bytes]) -> None:
         edges = np.cumsum([0, *(len(document) + 1 for document in documents)])
         self._starts = edges[:-1]

@@ -21,6 +21,7 @@ class Part(Protocol):
 
     token_count: int
     document_count: int
+    row_length: int | None  # set if it holds ready-made samples in place of documents
 
     def read(self, start: int, stop: int) -> np.ndarray: ...
 
@@ -42,6 +43,7 @@ class Corpus:
         self.tokenizer = tokenizer
         self.token_count = sum(part.token_count for part in parts)
         self.document_count = sum(part.document_count for part in parts)
+        self.row_length = parts[0].row_length
         self._parts = parts
         self._edges = [0, *accumulate(part.token_count for part in parts)]
 
@@ -50,13 +52,12 @@ class Corpus:
         pieces = [self._parts[i].read(a, b) for i, a, b in overlaps(self._edges, start, stop)]
         return np.concatenate(pieces, dtype=np.int64)
 
-    def document_numbers(self, start: int, stop: int) -> np.ndarray:
-        """The document of each token from `start` up to `stop`, counted from 0, as int32."""
+    def begins_document(self, start: int, stop: int) -> np.ndarray:
+        """Whether each token from `start` up to `stop` is the first of its document."""
         is_first = np.zeros(stop - start, dtype=bool)
         for i, a, b in overlaps(self._edges, start, stop):
             is_first[self._parts[i].document_starts(a, b) + (self._edges[i] - start)] = True
-        is_first[0] = False
-        return is_first.cumsum(dtype=np.int32)
+        return is_first
 
     @cached_property
     def survey(self) -> Survey:

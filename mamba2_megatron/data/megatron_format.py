@@ -13,7 +13,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -48,7 +48,11 @@ class Index:
         self.offsets = np.frombuffer(mapped, "<i8", count, _HEADER.size + 4 * count)
         edges = np.frombuffer(mapped, "<i8", edge_count, _HEADER.size + 12 * count)
         # These arrays are unaligned, so np.searchsorted would copy them whole: use bisect.
-        self.first_sequences = edges[: bisect_left(edges, count)]
+        self.first_sequences: Any = edges[: bisect_left(edges, count)]
+        # Pythia's preshuffled files mark no documents: each sequence is a ready-made sample.
+        self.row_length = int(self.lengths[0]) if count and edge_count < 2 else None
+        if self.row_length:
+            self.first_sequences = range(count)
         self.bin_size = self.end_of(count - 1) if count else 0
 
         ends = (self.end_of(i - 1) if i else 0 for i in self.spots())
@@ -83,6 +87,7 @@ class TokenFile:
         self._width = self._index.dtype.itemsize
         self.token_count = self._index.bin_size // self._width
         self.document_count = len(self._index.first_sequences)
+        self.row_length = self._index.row_length
 
     def __del__(self) -> None:
         for file in self._files:

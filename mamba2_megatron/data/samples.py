@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.data.corpus import Corpus
 from mamba2_megatron.data.order import shuffle
 from mamba2_megatron.errors import UserError
@@ -25,17 +26,16 @@ class Samples:
     """
 
     corpus: Corpus
-    seq_len: int
+    config: DataConfig
     vocab_size: int
-    with_documents: bool = False
     shuffle_key: str = "fixed"
 
     def __post_init__(self) -> None:
-        name, tokenizer = self.corpus.name, self.corpus.tokenizer
-        if self.corpus.token_count <= self.seq_len:
+        name, tokenizer, config = self.corpus.name, self.corpus.tokenizer, self.config
+        if self.corpus.token_count <= config.seq_len:
             raise UserError(
                 f"{name} has {self.corpus.token_count:,} tokens, too few for one sample of "
-                f"{self.seq_len:,} and its next token. Lower data.seq_len or give it more text."
+                f"{config.seq_len:,} and its next token. Lower data.seq_len or give it more text."
             )
         if tokenizer and tokenizer.vocab_size > self.vocab_size:
             raise UserError(
@@ -44,25 +44,42 @@ class Samples:
                 f"Set model.vocab_size to {tokenizer.vocab_size} or more, choose a larger preset, "
                 "or prepare the data with the model's tokenizer."
             )
+        if self.corpus.row_length and config.reset_at_documents and config.end_token is None:
+            raise UserError(
+                f"The index of {name} marks no documents, which data.reset_at_documents needs. "
+                "Set data.end_token to the id that ends them: 0 for Pythia's files."
+            )
         self._check_ids(self.corpus.survey.lowest_id, self.corpus.survey.highest_id)
 
     def __len__(self) -> int:
-        return (self.corpus.token_count - 1) // self.seq_len
+        return (self.corpus.token_count - self.config.seq_len - 1) // self._stride + 1
+
+    @property
+    def _stride(self) -> int:
+        """Ready-made samples of the right length are kept whole."""
+        seq_len = self.config.seq_len
+        return seq_len + 1 if self.corpus.row_length == seq_len + 1 else seq_len
 
     def read(self, positions: range) -> Batch:
-        rows = [(self, position) for position in positions]
-        return gather(rows, self.seq_len, self.with_documents)
+        return gather([(self, position) for position in positions], self.config)
 
     def start_of(self, position: int) -> int:
         """Where in the corpus the sample at `position` of the order begins."""
         epoch, place = divmod(position, len(self))
-        return shuffle(place, len(self), f"{self.shuffle_key}/{epoch}") * self.seq_len
+        return shuffle(place, len(self), f"{self.shuffle_key}/{epoch}") * self._stride
 
     def tokens_from(self, start: int) -> np.ndarray:
-        tokens = self.corpus.read(start, start + self.seq_len + 1)
+        tokens = self.corpus.read(start, start + self.config.seq_len + 1)
         # The survey saw only some of a large corpus, and a sharded embedding would not complain.
         self._check_ids(tokens.min(), tokens.max())
         return tokens
+
+    def documents_from(self, start: int, inputs: np.ndarray) -> np.ndarray:
+        is_first = self.corpus.begins_document(start, start + len(inputs))
+        if self.config.end_token is not None:
+            is_first[1:] |= inputs[:-1] == self.config.end_token
+        is_first[0] = False
+        return is_first.cumsum()
 
     def _check_ids(self, lowest: int, highest: int) -> None:
         if lowest < 0:
@@ -78,15 +95,16 @@ class Samples:
             )
 
 
-def gather(rows: Sequence[tuple[Samples, int]], seq_len: int, with_documents: bool) -> Batch:
+def gather(rows: Sequence[tuple[Samples, int]], config: DataConfig) -> Batch:
     """The batch whose rows are each a source and a position in that source's order."""
-    tokens = np.empty((len(rows), seq_len + 1), np.int64)
-    documents = np.empty((len(rows), seq_len), np.int32) if with_documents else None
+    n, T = len(rows), config.seq_len
+    tokens = np.empty((n, T + 1), np.int64)
+    documents = np.empty((n, T), np.int32) if config.reset_at_documents else None
     for row, (source, position) in enumerate(rows):
         start = source.start_of(position)
         tokens[row] = source.tokens_from(start)
         if documents is not None:
-            documents[row] = source.corpus.document_numbers(start, start + seq_len)
+            documents[row] = source.documents_from(start, tokens[row, :-1])
     return Batch(
         torch.from_numpy(tokens), None if documents is None else torch.from_numpy(documents)
     )

@@ -17,7 +17,7 @@ from mamba2_megatron.errors import UserError
 
 FORMAT_VERSION = 1
 BIN, INDEX, RECORD, TOKENIZER = ".bin", ".idx", ".record.json", ".tokenizer.json"
-UNFINISHED = ".unfinished"
+VALID, UNFINISHED = "-valid", ".unfinished"
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,10 @@ class Record:
     tokenizer: str
     end_token: int
     vocab_size: int
-    tokens: int
-    documents: int
-    recipe: str  # a digest of the inputs and options, the same in all parts of a corpus
+    recipe: str  # a digest of all inputs and options, the same in every part of a corpus
+    inputs: str  # a digest of this part's inputs, with the times of their last change
+    tokens: int = 0
+    documents: int = 0
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -50,10 +51,10 @@ def part_prefix(prefix: Path, part: int, parts: int) -> Path:
     return prefix if parts == 1 else beside(prefix, f".part-{part:05d}-of-{parts:05d}")
 
 
-def find_parts(prefix: Path) -> dict[Path, int]:
-    """The prefix of each finished part, with the number of parts that it is one of."""
-    matches = _find(prefix, r"\.part-\d+-of-(\d+)\.idx")
-    return {as_prefix(path): int(match[1]) for path, match in matches.items()}
+def part_counts(prefix: Path) -> set[int]:
+    """Into how many parts the finished files at a prefix say that their corpus was split."""
+    matches = _find(prefix, r"(?:\.part-\d+-of-(\d+))?\.idx").values()
+    return {int(match[1] or 1) for match in matches}
 
 
 def read_record(prefix: Path) -> Record | None:
@@ -89,10 +90,9 @@ def open_corpus(name: str | Path) -> Corpus:
 
 
 def _all_parts(prefix: Path) -> list[Path]:
-    found = find_parts(prefix)
-    counts = set(found.values()) | ({1} if beside(prefix, INDEX).exists() else set())
+    counts = part_counts(prefix)
     if not counts:
-        if _find(prefix, rf"(-valid)?(\.part-.*)?{re.escape(UNFINISHED)}"):
+        if _find(prefix, rf"(\.part-.*)?{re.escape(UNFINISHED)}"):
             raise UserError(f"{prefix} is not finished. Run the same m2m prepare command again.")
         folder = prefix if prefix.is_dir() else prefix.parent
         nearby = [str(as_prefix(path)) for path in sorted(folder.glob(f"*{INDEX}"))[:5]]
@@ -108,7 +108,7 @@ def _all_parts(prefix: Path) -> list[Path]:
         )
     count = counts.pop()
     prefixes = [part_prefix(prefix, part, count) for part in range(count)]
-    if missing := [str(i) for i, part in enumerate(prefixes) if found and part not in found]:
+    if missing := [str(i) for i, part in enumerate(prefixes) if not beside(part, INDEX).exists()]:
         raise UserError(
             f"{prefix} has {count} parts, and these are not finished: {','.join(missing)}. "
             "Run m2m prepare again with each as --part."

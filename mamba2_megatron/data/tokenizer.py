@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,8 @@ class TokenizerRecord:
         """The text of `ids`, without end tokens and ids that only pad a model's vocabulary."""
         return self.backend.decode(ids)
 
-    def save(self, folder: Path) -> None:
-        """Write the files that `load_tokenizer` and transformers' `AutoTokenizer` read."""
+    def files(self) -> dict[str, bytes]:
+        """The content of a folder that `load_tokenizer` and transformers' `AutoTokenizer` read."""
         end = self.backend.id_to_token(self.end_token)
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -59,9 +59,19 @@ class TokenizerRecord:
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
+        return {
+            "tokenizer.json": self.definition.encode(),
+            "tokenizer_config.json": json.dumps(config, indent=2).encode(),
+        }
+
+    def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self.definition, encoding="utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        for name, content in self.files().items():
+            (folder / name).write_bytes(content)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Without the backend, which would come out of a pickle with its setting lost.
+        return asdict(self)
 
 
 def load_tokenizer(name: str, end_token: str | None = None) -> TokenizerRecord:

@@ -35,11 +35,12 @@ class TrainingData:
         self.tokenizer = _shared_tokenizer(train + valid)
 
         self._config = config
-        options = (config.seq_len, vocab_size, config.reset_at_documents)
-        self.sources = [Samples(corpus, *options, f"{seed}/{i}") for i, corpus in enumerate(train)]
+        self.sources = [
+            Samples(corpus, config, vocab_size, f"{seed}/{i}") for i, corpus in enumerate(train)
+        ]
         # Shuffled too, the same way for every seed, so that the first few samples stand for all.
         self.validation = {
-            name: Samples(corpus, *options)
+            name: Samples(corpus, config, vocab_size)
             for name, corpus in zip(_short_names(valid), valid, strict=True)
         }
 
@@ -52,7 +53,7 @@ class TrainingData:
     def read(self, samples: range) -> Batch:
         places = (mix(sample, self._weights) for sample in samples)
         rows = [(self.sources[source], position) for source, position in places]
-        return gather(rows, self._config.seq_len, self._config.reset_at_documents)
+        return gather(rows, self._config)
 
     def epochs(self, samples: int) -> dict[str, float]:
         """How many times the first `samples` samples go through each source."""

@@ -1,0 +1,78 @@
+"""Tokenise text into Megatron's .bin and .idx token files."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+
+from mamba2_megatron.data.prepare.options import Options, usable_cpus
+from mamba2_megatron.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help=".jsonl or .txt files (plain, .gz or .zst), .parquet files, folders of them, "
+        "or a hub data set's owner/name",
+    )
+    add("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    add("--tokenizer", required=True, metavar="NAME", help="a hub name, a folder, or bytes")
+    add("--overwrite", action="store_true", help="replace the token files at PREFIX")
+    add(
+        "--valid-share",
+        type=float,
+        default=Options.valid_share,
+        metavar="FRACTION",
+        help="hold out this share of the documents as PREFIX-valid, for example 0.001",
+    )
+
+    add = parser.add_argument_group("reading").add_argument
+    add(
+        "--text-key",
+        default=Options.text_key,
+        metavar="FIELD",
+        help="the field or column that holds the text (default: %(default)s)",
+    )
+    add("--txt-lines", action="store_true", help="a document is a line of a .txt file, not a file")
+    add("--subset", metavar="NAME", help="the data set's configuration, if it has several")
+    add("--split", metavar="NAME", help="the data set's split (default on the hub: train)")
+    add("--end-token", metavar="TOKEN", help="ends each document (default: the tokenizer's own)")
+    add("--skip-bad-rows", action="store_true", help="report a bad row and go on, rather than stop")
+
+    add = parser.add_argument_group("large corpora").add_argument
+    add(
+        "--workers",
+        type=int,
+        default=usable_cpus(),
+        metavar="N",
+        help="tokenising processes (default: one for each usable core)",
+    )
+    add("--parts", type=int, default=1, metavar="N", help="split the work among N jobs")
+    add("--part", type=int, metavar="I", help="which job this is, from 0 to N - 1")
+    add(
+        "--save-every",
+        type=float,
+        default=Options.save_every,
+        metavar="SECONDS",
+        help="the most work that an interruption loses (default: %(default)g)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from mamba2_megatron.data.prepare.job import prepare
+    from mamba2_megatron.data.token_files import VALID, as_prefix
+
+    if args.output.rpartition("/")[2] in ("", ".", "..", "~"):
+        raise UserError(
+            f"--output {args.output} is a folder. Give a prefix for the files' names, such as "
+            f"{Path(args.output, 'corpus')}."
+        )
+    flags = {field.name: getattr(args, field.name) for field in fields(Options)}
+    options = Options(**flags | {"output": as_prefix(args.output)})
+    for prefix, record in prepare(options).items():
+        print(f"{prefix}: {record.tokens:,} tokens in {record.documents:,} documents")
+    valid = f" 'data.valid=[{options.output}{VALID}]'" if options.valid_share else ""
+    when = "When all parts are done, train" if options.parts > 1 else "Train"
+    print(f"{when} with: 'data.train=[{options.output}]'{valid}")

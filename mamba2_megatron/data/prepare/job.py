@@ -1,0 +1,219 @@
+"""One run of `m2m prepare`: check, resume, tokenise, join, publish."""
+
+import hashlib
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import astuple, replace
+from itertools import accumulate
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from mamba2_megatron.data import token_files
+from mamba2_megatron.data.prepare.encode import Encoder, encode_in_parallel
+from mamba2_megatron.data.prepare.inputs import find_inputs, share_of
+from mamba2_megatron.data.prepare.options import Options
+from mamba2_megatron.data.prepare.output import Bookmark, Output
+from mamba2_megatron.data.prepare.rows import read_blocks
+from mamba2_megatron.data.token_files import BIN, INDEX, UNFINISHED, VALID, Record, beside
+from mamba2_megatron.data.tokenizer import load_tokenizer
+from mamba2_megatron.errors import UserError
+
+_SEGMENT_DOCUMENTS = 200_000
+
+
+def prepare(options: Options) -> dict[Path, Record]:
+    """Write the token files, and return the prefix and record of each."""
+    try:
+        return _Job(options).run()
+    except OSError as error:
+        raise UserError(
+            f"Cannot prepare {options.output}: {error}. Once that is mended, the same command "
+            "resumes."
+        ) from error
+
+
+class _Job:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        part, parts = options.part or 0, options.parts
+        everything = find_inputs(options)
+        self.inputs = share_of(everything, part, parts)
+        self.tokenizer = load_tokenizer(options.tokenizer, options.end_token)
+
+        self.train = token_files.part_prefix(options.output, part, parts)
+        self.valid = token_files.part_prefix(beside(options.output, VALID), part, parts)
+        self.sides = {"train": self.train} | ({"valid": self.valid} if options.valid_share else {})
+        self.folder = beside(self.train, UNFINISHED)
+        self.output = Output(self.folder, self.train, self.valid, self.tokenizer)
+
+        self.settings = _digest(
+            self.tokenizer.definition, options.text_key, options.txt_lines, options.valid_share
+        )
+        # The state of the inputs up to each one: work on them holds while that is unchanged.
+        self.stamps, stamp = [], ""
+        for input in self.inputs:
+            stamp = _digest(stamp, astuple(input))
+            self.stamps.append(stamp)
+        self.record = Record(
+            tokenizer=self.tokenizer.name,
+            end_token=self.tokenizer.end_token,
+            vocab_size=self.tokenizer.vocab_size,
+            recipe=_digest(self.settings, [(Path(i.location).name, i.size) for i in everything]),
+            inputs=stamp,
+        )
+
+    def run(self) -> dict[Path, Record]:
+        with self._working_folder():
+            self.output.publish()
+            if finished := self._check_existing_files():
+                _say("These inputs are prepared already.")
+                return finished
+            with closing(self.output):
+                bad_rows = self._tokenise(self.output.resume(self._still_holds))
+            records = {
+                prefix: self.output.join(side, self.record) for side, prefix in self.sides.items()
+            }
+            self._check_not_empty(records)
+            self.output.make_ready(replacing=self._superseded())
+            self.output.publish()
+        if bad_rows:
+            _say(f"Bad rows skipped: {bad_rows:,}")
+        return records
+
+    def _tokenise(self, resumed: Bookmark | None) -> int:
+        """Returns the number of bad rows."""
+        mark = resumed or Bookmark(self.settings, self.stamps[0], input=0, next_row=1, bad_rows=0)
+        if resumed:
+            _say(f"Resuming at row {mark.next_row:,} of {self.inputs[mark.input].location}")
+        first, first_row, bad_rows = mark.input, mark.next_row, mark.bad_rows
+        blocks = (
+            block
+            for i, input in enumerate(self.inputs[first:])
+            for block in read_blocks(input, self.options, first_row if i == 0 else 1)
+        )
+        numbers = {input: i for i, input in enumerate(self.inputs)}
+        bytes_before = [0, *accumulate(input.size for input in self.inputs)]
+        results = encode_in_parallel(blocks, Encoder(self.tokenizer, self.options))
+        saved_at = time.monotonic()
+        with closing(results), _progress_bar(bytes_before[first], bytes_before[-1]) as bar:
+            for block, encoded in results:
+                for report in encoded.bad_rows:
+                    if not self.options.skip_bad_rows:
+                        raise UserError(f"{report} Mend it, or leave it out with --skip-bad-rows.")
+                    _say(f"Skipped: {report}")
+                bad_rows += len(encoded.bad_rows)
+                self.output.add(encoded)
+
+                i = numbers[block.input]
+                mark = Bookmark(self.settings, self.stamps[i], i, block.next_row, bad_rows)
+                overdue = time.monotonic() - saved_at >= self.options.save_every
+                if overdue or self.output.unsaved_documents >= _SEGMENT_DOCUMENTS:
+                    self.output.save(mark)
+                    saved_at = time.monotonic()
+                bar.update(bytes_before[i] + block.bytes_read - bar.n)
+            bar.update(bar.total - bar.n)
+        self.output.save(mark)
+        return bad_rows
+
+    def _still_holds(self, mark: Bookmark) -> bool:
+        if mark.settings != self.settings and not self.options.overwrite:
+            raise UserError(
+                f"{self.folder} holds unfinished work with another tokenizer or other options. "
+                "Repeat that command to resume it, or start again with --overwrite."
+            )
+        stamp = self.stamps[mark.input] if mark.input < len(self.stamps) else None
+        return (mark.settings, mark.inputs) == (self.settings, stamp)
+
+    def _check_existing_files(self) -> dict[Path, Record] | None:
+        """Refuse to lose earlier work. If it is this very job's, return its records."""
+        output, parts = self.options.output, self.options.parts
+        if other := token_files.part_counts(output) - {parts}:
+            raise UserError(
+                f"{output} was prepared before, with --parts {min(other)}. Delete those files, "
+                "or choose another --output."
+            )
+        paths = [beside(p, suffix) for p in self.sides.values() for suffix in (INDEX, BIN)]
+        existing = next(filter(Path.exists, paths), None)
+        if existing is None or self.options.overwrite:
+            return None
+        finished = {}
+        for prefix in self.sides.values():
+            record = token_files.read_record(prefix)
+            if not record or replace(record, tokens=0, documents=0) != self.record:
+                raise UserError(
+                    f"{existing} exists, from other inputs or options. Choose another --output, "
+                    "or replace it with --overwrite."
+                )
+            try:
+                token_files.open_corpus(prefix)
+            except UserError as error:
+                raise UserError(f"{error} To prepare it again, add --overwrite.") from error
+            finished[prefix] = record
+        return finished
+
+    def _superseded(self) -> set[Path]:
+        """An old validation share goes with its corpus, as the new one may train on its text.
+
+        Files that were prepared under that name in their own right stay.
+        """
+        prefixes = set(self.sides.values())
+        with suppress(UserError):  # a damaged record may be the reason for --overwrite
+            train, valid = map(token_files.read_record, (self.train, self.valid))
+            if train and valid and train.recipe == valid.recipe:
+                prefixes.add(self.valid)
+        return prefixes
+
+    def _check_not_empty(self, records: dict[Path, Record]) -> None:
+        """One part among many may be empty, but not a whole corpus."""
+        counts = [record.documents for record in records.values()]
+        if self.options.parts > 1 or all(counts):
+            return
+        self.output.discard()
+        if not any(counts):
+            raise UserError("The inputs hold no text. Check them and --text-key.")
+        raise UserError(
+            f"--valid-share {self.options.valid_share} leaves {counts[0]:,} documents for training "
+            f"and {counts[1]:,} for validation. Change it. If each line of a .txt file is a "
+            "document, add --txt-lines."
+        )
+
+    @contextmanager
+    def _working_folder(self) -> Iterator[None]:
+        """Hold the folder against other jobs. It stays behind only if there is work to resume."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"Another job is writing {self.train}. Wait for it, or give each its own --part."
+            ) from None
+        try:
+            yield
+        finally:
+            if not self.output.holds_work():
+                # On NFS the open lock file can keep the folder, which does no harm.
+                shutil.rmtree(self.folder, ignore_errors=True)
+            lock.release()
+
+
+def _progress_bar(done: int, total: int) -> tqdm:
+    seconds = 0.2 if sys.stderr.isatty() else 30  # a batch job's log gets a few lines
+    return tqdm(
+        desc="Tokenising", initial=done, total=total, unit="B", unit_scale=True,
+        mininterval=seconds, maxinterval=2 * seconds,
+    )  # fmt: skip
+
+
+def _say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
