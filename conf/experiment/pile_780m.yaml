@@ -1,0 +1,9 @@
+# @package _global_
+# mamba2_780m on 300B tokens of the Pile.
+defaults:
+  - override /model: mamba2_780m
+  - override /data: pile
+
+train:
+  global_batch: 256
+  steps: 572205

@@ -1,0 +1,125 @@
+"""Finding a checkpoint that can be trusted, and reading from it."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+
+from torch import Tensor
+
+from mamba2_megatron.checkpoint.files import find_fault
+from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.checkpoint.manifest import MANIFEST_SUM, DamagedCheckpoint, Manifest
+from mamba2_megatron.checkpoint.shards import ShardedTensors
+from mamba2_megatron.checkpoint.team import ALONE, Team
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    """One checkpoint folder. Tensors stay on disk until asked for. See `open_checkpoint`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = Manifest.read(path)
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return ModelConfig(**self.manifest.config["model"])
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """A Hugging Face tokenizer, if the token files named theirs."""
+        return self.path / "tokenizer" if self._paths("tokenizer/") else None
+
+    @cached_property
+    def weights(self) -> ShardedTensors:
+        return ShardedTensors(self._paths("model-"))
+
+    @cached_property
+    def moments(self) -> ShardedTensors:
+        return ShardedTensors(self._paths("optimizer-"))
+
+    def read(self, name: str) -> Tensor:
+        """One whole weight, in fp32 on the CPU. `weights.shapes` lists them."""
+        return self.weights.read(name)
+
+    def verify(self, team: Team = ALONE, *, with_optimizer: bool = True) -> None:
+        """Check every byte. The ranks share the reading, and all raise the same error."""
+        files = self.manifest.files
+        names = [name for name in files if with_optimizer or not name.startswith("optimizer-")]
+        share = sorted(names)[team.rank :: team.size]
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(partial(find_fault, self.path), share, map(files.get, share)))
+        faults = [fault for faults in team.gather("verify", found) for fault in faults if fault]
+        if faults:
+            raise DamagedCheckpoint(self.path, "; ".join(faults[:3]))
+
+    def _paths(self, prefix: str) -> list[Path]:
+        return [self.path / name for name in self.manifest.files if name.startswith(prefix)]
+
+
+def open_checkpoint(source: str | Path, team: Team = ALONE) -> Checkpoint:
+    """The checkpoint `source`, or a run folder's newest good one, with its weights verified.
+
+    This changes nothing on disk.
+    """
+    return first_good(_candidates(source), team, with_optimizer=False)
+
+
+def saved_model_config(source: str | Path) -> ModelConfig:
+    """The architecture that `open_checkpoint` will find, without reading any weights."""
+    *newer, oldest = _candidates(source)
+    for path in newer:
+        try:
+            return Checkpoint(path).model_config
+        except DamagedCheckpoint:
+            continue  # named when the checkpoint is opened
+    return Checkpoint(oldest).model_config
+
+
+def is_run_or_checkpoint(source: str | Path) -> bool:
+    """As opposed to another library's folder, or a hub name."""
+    path = Path(source).expanduser()
+    return (
+        _is_checkpoint(path) or (path / "run.json").exists() or bool(CheckpointFolder(path).steps())
+    )
+
+
+def first_good(paths: list[Path], team: Team, *, with_optimizer: bool = True) -> Checkpoint:
+    faults = []
+    for path in paths:
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.verify(team, with_optimizer=with_optimizer)
+        except DamagedCheckpoint as error:
+            faults.append(str(error))
+        else:
+            for fault in faults:
+                logger.warning("%s Using %s instead.", fault, path.name)
+            return checkpoint
+    raise UserError(
+        "\n".join(faults) + "\nThere is no good checkpoint to fall back on, and nothing was "
+        "changed. Restore one from a backup, or start a new run in another run.dir."
+    )
+
+
+def _candidates(source: str | Path) -> list[Path]:
+    """Newest first."""
+    path = Path(source).expanduser()
+    if _is_checkpoint(path):
+        return [path]
+    folder = CheckpointFolder(path)
+    if not (steps := folder.steps()):
+        raise UserError(
+            f"There is no checkpoint in {source}. Name a run folder that has saved one, or a "
+            "checkpoint such as RUN/checkpoints/step_001000."
+        )
+    return [folder.of_step(step) for step in steps]
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Whole or not. Other libraries' folders may have a manifest.json too, so that is no sign."""
+    return (path / MANIFEST_SUM).exists() or any(path.glob("model-?????.safetensors"))

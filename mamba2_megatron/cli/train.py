@@ -1,0 +1,60 @@
+"""Train a model, or resume the run in run.dir.
+
+  m2m train                     a tiny model on a built-in corpus, in about a minute
+  m2m train model=mamba2_130m 'data.train=[data/web]' run.dir=runs/first
+  torchrun --nproc-per-node 8 -m mamba2_megatron train experiment=pile_1_3b
+
+SIGTERM, SIGUSR1 or Ctrl-C saves and stops the run, and the same command resumes it.
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.training.launch import Exit, Launch, StopRequest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument("--show", action="store_true", help="print every setting, and stop")
+    parser.add_argument(
+        "--config-dir",
+        type=Path,
+        metavar="DIR",
+        help="a folder of your own groups, such as DIR/experiment/mine.yaml",
+    )
+
+
+def run(args: argparse.Namespace) -> Exit:
+    config = load_settings(args.overrides, args.config_dir)
+    if args.show:
+        print(config.to_yaml(), end="")
+        return Exit.DONE
+    launch = Launch.from_environment()
+    config = config.for_ranks(launch.size)
+    stop = StopRequest()  # before the slow imports, which a signal would otherwise kill
+
+    from mamba2_megatron.checkpoint.reader import open_checkpoint
+    from mamba2_megatron.training.start import train
+
+    source = config.train.init_from
+    return train(config, launch, stop, partial(open_checkpoint, source) if source else None)
+
+
+def load_settings(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
+    """The settings, with the architecture of `train.init_from` if there is one."""
+    from mamba2_megatron.config.load import load_config
+
+    config = load_config(overrides, config_dir)
+    if config.train.init_from is None:
+        return config
+
+    from mamba2_megatron.checkpoint.reader import saved_model_config
+
+    # Once a run has a checkpoint it no longer needs its source, which may have gone.
+    begun = CheckpointFolder(Path(config.run.dir)).steps()
+    architecture = saved_model_config(config.run.dir if begun else config.train.init_from)
+    return load_config(overrides, config_dir, architecture)

@@ -1,0 +1,89 @@
+"""Every setting of a run, and the checks that span several groups."""
+
+from dataclasses import asdict, dataclass, field, replace
+from importlib.util import find_spec
+from typing import Self
+
+import yaml
+
+from mamba2_megatron.config.data import DataConfig, parse_sources
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.config.parallel import Job, ParallelConfig, check_layout
+from mamba2_megatron.config.training import (
+    CheckpointConfig,
+    GuardConfig,
+    OptimConfig,
+    RunConfig,
+    TrainConfig,
+)
+from mamba2_megatron.errors import UserError
+
+# The default micro-batch keeps tokens x width x layers on a rank below this. At about 40 bytes of
+# activations for each, that is 20 GB, which leaves an 80 GB card room for the optimizer.
+ACTIVATION_BUDGET = 500_000_000
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    guard: GuardConfig = field(default_factory=GuardConfig)
+
+    @property
+    def last_step(self) -> int:
+        """Of this launch."""
+        return min(self.train.steps, self.train.stop_at or self.train.steps)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.train.global_batch * self.data.seq_len
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
+
+    def for_ranks(self, world_size: int) -> Self:
+        """These settings, checked for a job of `world_size` ranks, with the micro-batch chosen."""
+        self._check()
+        train = self.train
+        job = Job(
+            self.model, world_size, self.data.seq_len, train.global_batch, train.micro_batch or 1
+        )
+        check_layout(
+            self.model,
+            self.parallel,
+            world_size=world_size,
+            seq_len=job.seq_len,
+            global_batch=job.global_batch,
+            micro_batch=job.micro_batch,
+        )
+        micro_batch = train.micro_batch or self._largest_micro_batch(job)
+        return replace(self, train=replace(train, micro_batch=micro_batch))
+
+    def _check(self) -> None:
+        for group in (self.model, self.train, self.optim, self.run, self.checkpoint, self.guard):
+            group.check()
+        if self.data.seq_len < 1:
+            raise UserError(f"data.seq_len must be 1 or more, not {self.data.seq_len}.")
+        parse_sources("data.train", self.data.train)
+        parse_sources("data.valid", self.data.valid)
+        if self.guard.spike_factor and not self.checkpoint.every:
+            raise UserError(
+                "guard.spike_factor rolls back to a checkpoint. Set checkpoint.every above 0."
+            )
+        if self.run.wandb.project and not find_spec("wandb"):
+            raise UserError("run.wandb.project needs the wandb package: pip install wandb")
+
+    def _largest_micro_batch(self, job: Job) -> int:
+        model, layout = self.model, self.parallel
+        # Pipelining saves nothing here: the first stage holds a micro-batch for every stage.
+        per_sequence = job.seq_len * model.d_model * len(model.pattern) / (layout.tp * layout.cp)
+        share = job.global_batch // layout.dp(job.world_size)
+        # A pipeline idles for pp - 1 micro-batches in each step, so it needs many.
+        most = share if layout.pp == 1 else share // (4 * layout.pp)
+        sizes = range(min(most, int(ACTIVATION_BUDGET / per_sequence)), 0, -1)
+        return next((n for n in sizes if not replace(job, micro_batch=n).obstacle(layout)), 1)

@@ -1,0 +1,132 @@
+"""The `train`, `optim`, `run`, `checkpoint` and `guard` settings, each with its own checks."""
+
+import math
+from dataclasses import dataclass, field
+
+from omegaconf import MISSING
+
+from mamba2_megatron.errors import UserError
+
+
+@dataclass
+class TrainConfig:
+    steps: int = MISSING  # the schedule's length
+    stop_at: int | None = None  # save and stop after this step, leaving the schedule as it is
+    global_batch: int = MISSING  # sequences in a step
+    micro_batch: int | None = None  # sequences in a forward pass; by default from the model's size
+    precision: str = "auto"  # bf16 on a GPU, fp32 on a CPU
+    recompute: str = "none"
+    seed: int = 0
+    deterministic: bool = False  # attention on a GPU needs it to repeat bit for bit
+    init_from: str | None = None
+    valid_every: int = 500  # 0 never validates
+    valid_samples: int = 256  # from the start of each source
+
+    def check(self) -> None:
+        positive = ("steps", "stop_at", "global_batch", "micro_batch", "valid_samples")
+        _at_least(1, "train", self, *positive)
+        _at_least(0, "train", self, "seed", "valid_every")
+        if self.seed >= 2**32:
+            raise UserError(f"train.seed must be below 2**32, not {self.seed}.")
+        if self.precision == "fp8":
+            raise UserError("train.precision=fp8 is not supported yet. Use bf16 or fp32.")
+        _one_of("train.precision", self.precision, "auto", "fp32", "bf16")
+        _one_of("train.recompute", self.recompute, "none", "selective", "full")
+
+
+@dataclass
+class OptimConfig:
+    lr: float = MISSING  # the peak
+    min_lr: float = MISSING  # where the cosine ends
+    warmup_share: float = MISSING  # of train.steps
+    warmup_steps: int | None = None  # replaces warmup_share
+    betas: list[float] = MISSING
+    eps: float = MISSING
+    weight_decay: float = MISSING
+    clip: float | None = MISSING  # the largest global gradient norm; null never clips
+
+    def check(self) -> None:
+        _at_least(0, "optim", self, "lr", "min_lr", "warmup_share", "warmup_steps", "weight_decay")
+        _above(0, "optim", self, "eps", "clip")
+        if self.warmup_share > 1:
+            raise UserError(
+                f"optim.warmup_share is a share of the steps, so at most 1, not "
+                f"{self.warmup_share}. To give a count, set optim.warmup_steps."
+            )
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise UserError(f"optim.betas must be two numbers in [0, 1), not {self.betas}.")
+
+
+@dataclass
+class WandbConfig:
+    project: str | None = None  # nothing goes to wandb until this is set
+    entity: str | None = None
+    offline: bool = False
+
+
+@dataclass
+class RunConfig:
+    dir: str = ""  # by default runs/EXPERIMENT, or runs/MODEL
+    log_every: int = 10  # steps between progress lines; metrics.jsonl has every step
+    allow_changes: list[str] = field(default_factory=list)  # what may differ when resuming
+    profile_steps: list[int] = field(default_factory=list)
+    peak_tflops: float | None = None  # of one GPU, for MFU; known for the common cards
+    lock: bool = True
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def check(self) -> None:
+        _at_least(1, "run", self, "log_every")
+        _above(0, "run", self, "peak_tflops")
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = 1000  # steps; 0 saves nothing at all
+    every_minutes: float | None = 30.0  # also save this long after the last save
+    keep: int | None = 3  # the newest so many; null keeps all
+    keep_every: int | None = None  # milestones: multiples of this step are saved and stay
+
+    def check(self) -> None:
+        _at_least(0, "checkpoint", self, "every")
+        _at_least(1, "checkpoint", self, "keep", "keep_every")
+        _above(0, "checkpoint", self, "every_minutes")
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
+
+
+@dataclass
+class GuardConfig:
+    max_skips: int = 5  # this many non-finite steps in a row stop the run
+    spike_factor: float | None = None  # roll back when the loss is this many times the usual
+    rollback_steps: int = 20  # to a checkpoint at least this long before the spike
+    max_rollbacks: int = 3
+    step_timeout: float = 600.0  # seconds for a step
+    io_timeout: float = 1800.0  # seconds for start-up, the first step, or a checkpoint
+    join_timeout: float = 300.0  # seconds for all ranks to appear
+    check_kernels: bool = True
+
+    def check(self) -> None:
+        _at_least(1, "guard", self, "max_skips", "rollback_steps")
+        _at_least(0, "guard", self, "max_rollbacks")
+        _above(1, "guard", self, "spike_factor")
+        _above(0, "guard", self, "step_timeout", "io_timeout", "join_timeout")
+
+
+def _at_least(bound: int, group: str, config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and not bound <= value < math.inf:
+            raise UserError(f"{group}.{name} must be {bound} or more, and finite, not {value}.")
+
+
+def _above(bound: int, group: str, config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and not bound < value < math.inf:
+            raise UserError(f"{group}.{name} must be above {bound}, and finite, not {value}.")
+
+
+def _one_of(name: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

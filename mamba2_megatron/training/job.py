@@ -1,0 +1,146 @@
+"""The processes of one launch: they start together, agree, and end together with one message."""
+
+import logging
+import os
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+
+from mamba2_megatron.config.training import GuardConfig
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.training.board import Board
+from mamba2_megatron.training.launch import Exit, Launch
+from mamba2_megatron.training.roll_call import NodeFailure, node_name, start_process_group
+from mamba2_megatron.training.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+
+class Job:
+    """A context manager. With several ranks, an error on any one ends every process, and only the
+    first is printed. With one rank there is no process group, and errors are simply raised."""
+
+    def __init__(self, launch: Launch, guard: GuardConfig) -> None:
+        self.rank, self.size = launch.rank, launch.size
+        self._launch, self._guard = launch, guard
+        self.device = torch.device("cpu")
+        if torch.cuda.is_available():
+            # Slurm may show each task its own GPU alone.
+            self.device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
+        self._board: Board | None = None
+        self._watchdog: Watchdog | None = None
+        self._listener = threading.Thread(target=self._listen, name="listener", daemon=True)
+        self._done = threading.Event()
+        self._aborting = threading.Lock()
+
+    def __enter__(self) -> Self:
+        try:
+            if self.size > 1:
+                self._connect()
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+        except Exception as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error and self.size > 1:
+            self._abort(*self._describe(error))
+        if self._board:
+            dist.destroy_process_group()
+            self._done.set()
+            self._listener.join()
+            self._board.leave(self._guard.io_timeout)
+        if self._watchdog:
+            self._watchdog.close(keep_file=False)
+
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's JSON-able value, by rank. Safe to call beside training, from a thread."""
+        return list(self._board.gather(topic, value).values()) if self._board else [value]
+
+    def any(self, *flags: bool) -> list[bool]:
+        """Whether each flag is set on some rank. Cheap enough for every step."""
+        if self.size == 1:
+            return list(flags)
+        return (
+            self.max(torch.tensor(flags, dtype=torch.float32, device=self.device)).bool().tolist()
+        )
+
+    def max(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
+    def watch(self, run_dir: Path) -> None:
+        """Start the watchdog, once the run folder is this job's to write in."""
+        launched = self.gather("launched", time.strftime("%Y-%m-%d_%H-%M-%S"))[0]
+        path = run_dir / "stacks" / launched / f"rank_{self.rank:05d}.txt"
+        self._watchdog = Watchdog(path, self.rank)
+        self.expect_io()
+
+    def expect_step(self) -> None:
+        if self._watchdog:
+            self._watchdog.allow(self._guard.step_timeout, "guard.step_timeout")
+
+    def expect_io(self) -> None:
+        if self._watchdog:
+            self._watchdog.allow(self._guard.io_timeout, "guard.io_timeout")
+
+    def _connect(self) -> None:
+        try:
+            self._board = Board(self._launch, self._guard.join_timeout)
+        except dist.DistError as error:
+            raise NodeFailure(
+                f"Rank {self.rank} on {node_name()} cannot reach rank 0 at "
+                f"{os.environ['MASTER_ADDR']}: {str(error).splitlines()[0]}"
+            ) from None
+        self._listener.start()
+        start_process_group(self._board, self.device, self._guard)
+
+    def _describe(self, error: BaseException) -> tuple[Exit, str]:
+        if isinstance(error, UserError | NodeFailure):
+            return Exit.REFUSED if isinstance(error, UserError) else Exit.CRASHED, f"error: {error}"
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return Exit.CRASHED, f"Rank {self.rank} on {node_name()} failed.\n{trace}"
+
+    def _listen(self) -> None:
+        """The main thread may be inside a collective that will never return."""
+        assert self._board
+        try:
+            store = self._board.client()
+            while not self._done.wait(0.5):
+                if store.check(["failure"]):
+                    self._abort(Exit.CRASHED, "Another rank failed.")
+        except dist.DistError:
+            self._abort(Exit.CRASHED, f"Rank {self.rank} on {node_name()} lost touch with rank 0.")
+
+    def _abort(self, status: int, message: str) -> NoReturn:
+        """Exit at once: an orderly shutdown would wait for collectives that cannot finish."""
+        self._aborting.acquire()  # never released, so that one thread does this
+        try:
+            if self._watchdog:
+                self._watchdog.dump(message)
+            first = self.rank
+            with suppress(dist.DistError):  # with no board, each rank speaks for itself
+                if self._board:
+                    first, status = self._board.post_failure(status)
+            if first == self.rank:
+                logger.error(message)
+                if self._watchdog and status == Exit.CRASHED:
+                    logger.error("Each rank's stack is in %s.", self._watchdog.path.parent)
+            if self._watchdog:
+                self._watchdog.close(keep_file=status == Exit.CRASHED)
+            if self._board:
+                self._board.leave(timeout=5)
+        finally:
+            os._exit(status)

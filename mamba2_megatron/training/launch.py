@@ -1,0 +1,55 @@
+"""What a process knows before torch loads: its place in the job, and whether to stop."""
+
+import os
+import signal
+from dataclasses import dataclass
+from enum import IntEnum
+from types import FrameType
+from typing import Self
+
+
+class Exit(IntEnum):
+    """Exit statuses. slurm/train.sbatch decides from them whether to requeue."""
+
+    DONE = 0
+    CRASHED = 1  # trying again may help
+    REFUSED = 2  # a UserError: trying again would not
+    INTERRUPTED = 75  # saved and stopped on a signal
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """As torchrun says, or else srun with one task per GPU."""
+        env = os.environ
+        if "RANK" in env and "WORLD_SIZE" in env:
+            return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
+        if "SLURM_STEP_NUM_TASKS" in env and "MASTER_ADDR" in env:
+            names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+            return cls(*(int(env[name]) for name in names))
+        return cls()
+
+
+class StopRequest:
+    """True once this process has been asked to save and stop. Repeats do no harm."""
+
+    def __init__(self) -> None:
+        self._signalled = False
+        self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            signal.signal(number, self._note)
+
+    def __bool__(self) -> bool:
+        # By default torchrun dies on SIGUSR1 and leaves its workers running, with the run's lock.
+        return self._signalled or self._torchrun not in (None, os.getppid())
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._signalled = True
+        if number == signal.SIGINT and self._torchrun is None:
+            os.write(2, b"\nSaving and stopping after this step. Ctrl-C again quits at once.\n")
+            signal.signal(signal.SIGINT, signal.SIG_DFL)

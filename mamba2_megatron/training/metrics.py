@@ -1,0 +1,50 @@
+"""metrics.jsonl: one row for each step of the run as it now stands."""
+
+import json
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from mamba2_megatron.checkpoint.files import replace_file
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+
+class MetricsFile:
+    def __init__(self, run_dir: Path) -> None:
+        self._path = run_dir / "metrics.jsonl"
+
+    def append(self, row: Row) -> None:
+        # JSON has no NaN or infinity.
+        row = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        with self._path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def sync(self) -> None:
+        """Call before a save, so that no checkpoint is ahead of the rows on disk."""
+        with self._path.open("a") as file:
+            os.fsync(file.fileno())
+
+    def rewind(self, step: int) -> None:
+        """Later steps will be taken again. Their old rows move to metrics.abandoned.jsonl."""
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        rows = [(_step_of(line), line + b"\n") for line in lines if line.strip()]
+        kept = [line for its_step, line in rows if its_step <= step]
+        dropped = [line for its_step, line in rows if its_step > step]
+        if dropped:
+            abandoned = self._path.with_suffix(".abandoned.jsonl")
+            with abandoned.open("ab") as file:
+                file.writelines(dropped)
+            logger.info("Moved %d rows after step %d to %s.", len(dropped), step, abandoned)
+        replace_file(self._path, b"".join(kept))
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return json.loads(line)["step"]
+    except ValueError:  # a kill or a full disk cut it short
+        return math.inf

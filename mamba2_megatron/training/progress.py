@@ -1,0 +1,37 @@
+"""Where a run stands, apart from its tensors."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+# A spike is judged against the median of this many losses.
+LOSS_WINDOW = 20
+
+
+@dataclass
+class Progress:
+    """Checkpoints store these fields by name, so a new one needs a default."""
+
+    step: int = 0  # steps taken, skipped ones included
+    samples: int = 0  # the place in the data: the next sample to read
+    tokens: int = 0
+    updates: int = 0  # steps that changed the weights
+    skips_in_a_row: int = 0
+    rollbacks: int = 0
+    recent_losses: list[float] = field(default_factory=list)
+
+    def usual_loss(self) -> float:
+        """Infinite until there are enough losses to tell."""
+        enough = len(self.recent_losses) >= LOSS_WINDOW // 2
+        return statistics.median(self.recent_losses) if enough else math.inf
+
+    def advance(self, samples: int, seq_len: int, loss: float, skipped: bool) -> None:
+        self.step += 1
+        self.samples += samples
+        self.tokens += samples * seq_len
+        if skipped:
+            self.skips_in_a_row += 1
+        else:
+            self.skips_in_a_row = 0
+            self.updates += 1
+            self.recent_losses = [*self.recent_losses, loss][-LOSS_WINDOW:]

@@ -1,0 +1,140 @@
+"""Telling the user how the run goes: the terminal, metrics.jsonl and, when asked, wandb."""
+
+import logging
+import statistics
+from collections import deque
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.data.training_data import TrainingData
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.size import flops_per_token, parameter_count
+from mamba2_megatron.training.job import Job
+from mamba2_megatron.training.metrics import MetricsFile, Row
+
+logger = logging.getLogger(__name__)
+
+# Dense bf16. The first of these that is part of the card's name applies.
+PEAK_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "A100-": 312,
+    "A100 ": 312,  # the separator rules out the RTX A1000
+    "L40S": 362,
+}
+
+
+def peak_tflops(device: torch.device) -> float | None:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak for name, peak in PEAK_TFLOPS.items() if name in card), None)
+
+
+class Report:
+    """A context manager. Every rank has one, and only rank 0's writes anything."""
+
+    def __init__(self, config: Config, job: Job, run_id: str) -> None:
+        self._config, self._job = config, job
+        self._file = MetricsFile(Path(config.run.dir)) if job.rank == 0 else None
+        self._wandb = None
+        if job.rank == 0 and config.run.wandb.project:
+            self._wandb = _start_wandb(config, run_id)
+        self._speeds: deque[float] = deque(maxlen=max(20, config.run.log_every))
+        peak = config.run.peak_tflops or peak_tflops(job.device)
+        flops = flops_per_token(config.model, config.data.seq_len)
+        self._full_speed = peak and job.size * peak * 1e12 / flops  # tokens/s at an MFU of 100%
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if self._wandb:
+            self._wandb.finish(exit_code=int(kind is not None))
+
+    def introduce(self, data: TrainingData) -> None:
+        if self._file is None:
+            return
+        config, job = self._config, self._job
+        train, layout = config.train, config.parallel
+        epochs = data.epochs(train.steps * train.global_batch)
+        lines = [
+            f"Run:    {config.run.dir}",
+            f"Model:  {parameter_count(config.model):,} parameters in "
+            f"{len(config.model.pattern)} layers, {train.precision}",
+            f"Ranks:  {job.size} on {job.device.type} "
+            f"(dp {layout.dp(job.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp})",
+            f"Steps:  {train.steps:,} of {train.global_batch} x {config.data.seq_len} tokens, "
+            f"in micro-batches of {train.micro_batch}, at a peak rate of {config.optim.lr:g}",
+            "Epochs: " + ", ".join(f"{count:.3g} of {name}" for name, count in epochs.items()),
+        ]
+        logger.info("\n".join(lines))
+
+    def step(self, row: Row) -> None:
+        if self._file is None:
+            return
+        if self._full_speed:
+            row = row | {"mfu": row["tokens_per_s"] / self._full_speed}
+        self._file.append(row)
+        if self._wandb:
+            self._wandb.log(row)
+
+        step, first = row["step"], not self._speeds
+        self._speeds.append(row["tokens_per_s"])
+        if first or step % self._config.run.log_every == 0 or step == self._config.last_step:
+            logger.info(self._progress_line(row))
+        if row["skipped"]:
+            logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
+        for key, loss in row.items():
+            if key.startswith("valid_loss/"):
+                logger.info("step %d  validation loss %.4f on %s", step, loss, key.split("/", 1)[1])
+
+    def sync(self) -> None:
+        if self._file:
+            self._file.sync()
+
+    def rewind(self, step: int) -> None:
+        if self._file:
+            self._file.rewind(step)
+
+    def _progress_line(self, row: Row) -> str:
+        config = self._config
+        speed = statistics.median(self._speeds)
+        tokens_left = (config.last_step - row["step"]) * config.tokens_per_step
+        mfu = f"{speed / self._full_speed:.1%}" if self._full_speed else "n/a"
+        return (
+            f"step {row['step']}/{config.train.steps}  loss {row['loss']:.4f}  "
+            f"grad norm {row['grad_norm']:.3f}  lr {row['lr']:.2e}  {speed:,.0f} tokens/s  "
+            f"MFU {mfu}  {timedelta(seconds=round(tokens_left / speed))} left"
+        )
+
+
+def _start_wandb(config: Config, run_id: str) -> Any:
+    import wandb
+
+    settings = config.run.wandb
+    try:
+        run = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            mode="offline" if settings.offline else None,
+            id=run_id,
+            resume="allow",
+            name=Path(config.run.dir).name,
+            dir=config.run.dir,
+            config=asdict(config),
+            allow_val_change=True,
+        )
+    except wandb.errors.UsageError as error:
+        raise UserError(f"run.wandb: {error} Or set run.wandb.offline=true.") from None
+    # wandb's own step cannot go back, and a resumed run's does.
+    run.define_metric("*", step_metric="step")
+    return run

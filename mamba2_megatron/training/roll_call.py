@@ -1,0 +1,87 @@
+"""Starting the process group, and naming the nodes that cannot take part."""
+
+import os
+import socket
+import threading
+from collections import Counter
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from mamba2_megatron.config.training import GuardConfig
+from mamba2_megatron.training.board import Board
+
+NO_ANSWER = "the first collective did not finish"
+
+
+class NodeFailure(Exception):
+    """Part of the cluster is not working. Unlike a UserError, this is worth another try."""
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def start_process_group(board: Board, device: torch.device, guard: GuardConfig) -> None:
+    roll = board.gather("roll", [node_name(), device.type], guard.join_timeout)
+    nodes = {rank: node for rank, (node, _) in roll.items()}
+    if len(roll) < board.size:
+        raise NodeFailure(_name_absent(nodes, board.size, guard.join_timeout))
+    without_gpu = {rank: "it sees no GPU" for rank, (_, kind) in roll.items() if kind == "cpu"}
+    if 0 < len(without_gpu) < board.size:
+        raise NodeFailure(_name_faults(without_gpu, nodes))
+
+    # In a thread, because a collective on a broken network may never return.
+    outcome: list[str | None] = [NO_ANSWER]
+    thread = threading.Thread(
+        target=_try_collective, args=(board, device, guard, outcome), daemon=True
+    )
+    thread.start()
+    thread.join(guard.join_timeout)
+    outcomes = board.gather("collective", outcome[0], 2 * guard.join_timeout)
+    faults = {rank: outcomes.get(rank, "it stopped answering") for rank in nodes}
+    faults = {rank: fault for rank, fault in faults.items() if fault}
+    if faults:
+        # Ranks that only waited are the victims of those that have an error of their own.
+        causes = {rank: fault for rank, fault in faults.items() if fault != NO_ANSWER}
+        raise NodeFailure(_name_faults(causes or faults, nodes))
+
+
+def _try_collective(
+    board: Board, device: torch.device, guard: GuardConfig, outcome: list[str | None]
+) -> None:
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        ones = torch.ones(2**16, device=device)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore("torch", board.store),
+            rank=board.rank,
+            world_size=board.size,
+            # The watchdog should fire first: it leaves stacks.
+            timeout=timedelta(seconds=60 + max(guard.step_timeout, guard.io_timeout)),
+        )
+        dist.all_reduce(ones)
+        outcome[0] = None if (ones == board.size).all() else "an all-reduce gave a wrong sum"
+    except Exception as error:
+        outcome[0] = " ".join(str(error).split())[:300]
+
+
+def _name_absent(nodes: dict[int, str], size: int, timeout: float) -> str:
+    ranks = [rank for rank in range(size) if rank not in nodes]
+    present = Counter(nodes.values())
+    # slurm/train.sbatch lists the job's nodes here, as an absent one cannot give its own name.
+    expected = os.environ.get("M2M_NODES", "").split()
+    absent = [node for node in expected if present[node] < size // len(expected)]
+    where = (
+        f"They are on {', '.join(absent)}" if absent else f"The rest are on {', '.join(present)}"
+    )
+    return f"Ranks {ranks} did not join within {timeout:g} s (guard.join_timeout). {where}."
+
+
+def _name_faults(faults: dict[int, str], nodes: dict[int, str]) -> str:
+    first_on_node = {nodes[rank]: rank for rank in sorted(faults, reverse=True)}
+    lines = [f"  {node} (rank {rank}): {faults[rank]}" for node, rank in first_on_node.items()]
+    return "\n".join(["These nodes cannot take part:", *sorted(lines)])

@@ -1,0 +1,133 @@
+"""From checked settings to a running loop: claim the folder, build the parts, load the state."""
+
+import errno
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from mamba2_megatron.config.model import MAMBA
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.data.training_data import TrainingData
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.training.batches import Batches
+from mamba2_megatron.training.initial import OpenInitialWeights, set_initial_weights
+from mamba2_megatron.training.job import Job
+from mamba2_megatron.training.launch import Exit, Launch, StopRequest
+from mamba2_megatron.training.optimizer import Optimizer
+from mamba2_megatron.training.report import Report
+from mamba2_megatron.training.run_folder import claim, write_config
+from mamba2_megatron.training.state import TrainState
+from mamba2_megatron.training.step import DTYPES, TrainStep
+from mamba2_megatron.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: Config, launch: Launch, stop: StopRequest, open_initial: OpenInitialWeights | None
+) -> Exit:
+    """Train or resume. `config` comes from `Config.for_ranks`."""
+    run_dir = Path(config.run.dir)
+    with ExitStack() as lock, Job(launch, config.guard) as job, _shortages_explained(config):
+        run_id = lock.enter_context(claim(run_dir, config.run.lock)) if job.rank == 0 else ""
+        job.watch(run_dir)
+        config = _for_device(config, job.device)
+        data = TrainingData(config.data, config.train.seed, config.model.vocab_size)
+        _prepare_device(config, job.device)
+        model = _build_model(config, job.device)
+        optimizer = Optimizer(model.parameters, model.no_weight_decay, config.optim)
+        state = TrainState(config, job, data, optimizer)
+
+        if not state.resume():
+            source = open_initial(job) if open_initial else None
+            set_initial_weights(model, source, config, data.tokenizer)
+            if config.guard.spike_factor:
+                state.save()  # so that an early spike has somewhere to roll back to
+        if state.progress.step >= config.last_step:
+            logger.info("Nothing to do: %s is at step %d.", run_dir, state.progress.step)
+            return Exit.DONE
+        if job.rank == 0:
+            write_config(run_dir, config)
+
+        batches = Batches(data, config.train.global_batch, model.mesh)
+        with Report(config, job, run_id) as report:
+            report.introduce(data)
+            report.rewind(state.progress.step)
+            try:
+                return Trainer(config, job, data, batches, model, optimizer, state, report).run(
+                    stop
+                )
+            except UserError:
+                job.expect_io()
+                state.finish_saving()  # the ranks are sound, so a save under way can end well
+                raise
+
+
+def _for_device(config: Config, device: torch.device) -> Config:
+    if config.train.precision != "auto":
+        return config
+    precision = "bf16" if device.type == "cuda" else "fp32"
+    return replace(config, train=replace(config.train, precision=precision))
+
+
+def _prepare_device(config: Config, device: torch.device) -> None:
+    if config.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    model, tp = config.model, config.parallel.tp
+    if device.type == "cuda" and config.guard.check_kernels and MAMBA in model.pattern:
+        from mamba2_megatron.kernels.selfcheck import check_kernels
+
+        check_kernels(
+            heads=model.mamba_heads // tp,
+            head_dim=model.head_dim,
+            groups=max(1, model.n_groups // tp),
+            d_state=model.d_state,
+            d_model=model.d_model,
+            conv_width=model.d_conv,
+            dtype=DTYPES[config.train.precision],
+            device=device,
+            packed=config.data.reset_at_documents,
+        )
+        logger.info("The kernels agree with their references.")
+
+
+def _build_model(config: Config, device: torch.device) -> TrainStep:
+    """With its weights unset."""
+    assert config.train.micro_batch
+    return TrainStep(
+        config.model,
+        Mesh(config.parallel, device.type),
+        device,
+        seq_len=config.data.seq_len,
+        micro_batch=config.train.micro_batch,
+        seed=None,
+        precision=config.train.precision,
+        recompute=config.train.recompute,
+    )
+
+
+@contextmanager
+def _shortages_explained(config: Config) -> Iterator[None]:
+    """A traceback would not help with these."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"The GPU ran out of memory at train.micro_batch={config.train.micro_batch}. Lower it, "
+            f"set train.recompute=selective or full, or use more GPUs.\n{error}"
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"Cannot write {error.filename or 'in ' + config.run.dir}: {error.strerror}. "
+            "Checkpoints are intact. Free some space, then run the same command to resume."
+        ) from None

@@ -1,0 +1,143 @@
+"""The training loop."""
+
+import logging
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.data.training_data import TrainingData
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.training.batches import Batches
+from mamba2_megatron.training.job import Job
+from mamba2_megatron.training.launch import Exit, StopRequest
+from mamba2_megatron.training.metrics import Row
+from mamba2_megatron.training.optimizer import Optimizer
+from mamba2_megatron.training.profiling import trace
+from mamba2_megatron.training.report import Report
+from mamba2_megatron.training.schedule import learning_rate
+from mamba2_megatron.training.state import TrainState
+from mamba2_megatron.training.step import TrainStep
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    """Every rank runs this loop, and takes each branch on values that all ranks share."""
+
+    config: Config
+    job: Job
+    data: TrainingData
+    batches: Batches
+    model: TrainStep
+    optimizer: Optimizer
+    state: TrainState
+    report: Report
+
+    def run(self, stop_request: StopRequest) -> Exit:
+        config, job, state = self.config, self.job, self.state
+        clock, stop = time.perf_counter(), False
+        while state.progress.step < config.last_step and not stop:
+            row = self._take_step()
+            started, clock = clock, time.perf_counter()
+            row["tokens_per_s"] = config.tokens_per_step / (clock - started)
+            job.expect_step()
+
+            if self._is_spike(row):
+                self._roll_back(row)
+                continue
+            if self._validation_is_due():
+                row |= self._validate()
+            self.report.step(row)
+            self._stop_if_diverged()
+
+            stop, overdue = job.any(bool(stop_request), state.save_is_overdue())
+            if stop or overdue or self._save_is_due():
+                self._save()
+            state.raise_if_save_failed()
+
+        job.expect_io()
+        state.finish_saving()
+        if state.progress.step < config.train.steps:
+            logger.info("Stopped after step %d.", state.progress.step)
+        return Exit.DONE if state.progress.step >= config.last_step else Exit.INTERRUPTED
+
+    def _take_step(self) -> Row:
+        config, progress = self.config, self.state.progress
+        step = progress.step + 1
+        lr = learning_rate(step, config.train.steps, config.optim)
+        traced = step in config.run.profile_steps and self.job.rank == 0
+        with trace(Path(config.run.dir), step) if traced else nullcontext():
+            batch = self.batches.at(progress.samples)
+            loss = self.model.forward_backward(batch.tokens, batch.documents)
+            grad_norm = self.model.gradient_norm()
+            skip = self.job.max((loss + grad_norm).isfinite().logical_not().float())
+            self.optimizer.step(lr, grad_norm, skip)
+            # The step's one wait for the device, after all of its work is queued.
+            values = torch.stack([loss, grad_norm, skip]).tolist()
+
+        row = {"step": step, "loss": values[0], "grad_norm": values[1], "lr": lr}
+        progress.advance(config.train.global_batch, config.data.seq_len, values[0], bool(values[2]))
+        row |= {"samples": progress.samples, "tokens": progress.tokens}
+        return row | {"skipped": bool(values[2]), "rollbacks": progress.rollbacks}
+
+    def _validation_is_due(self) -> bool:
+        step, train = self.state.progress.step, self.config.train
+        return train.valid_every > 0 and (step % train.valid_every == 0 or step == train.steps)
+
+    def _validate(self) -> Row:
+        row = {}
+        for name, source in self.data.validation.items():
+            samples, total = min(len(source), self.config.train.valid_samples), 0.0
+            for batch in self.batches.of_validation(source, samples):
+                total += self.model.total_loss(batch.tokens, batch.documents).item()
+                self.job.expect_step()
+            row[f"valid_loss/{name}"] = total / samples
+        return row
+
+    def _save_is_due(self) -> bool:
+        step, checkpoint = self.state.progress.step, self.config.checkpoint
+        return checkpoint.every > 0 and (
+            step % checkpoint.every == 0
+            or checkpoint.is_milestone(step)
+            or step == self.config.last_step
+        )
+
+    def _save(self) -> None:
+        self.job.expect_io()
+        self.report.sync()
+        self.state.save()
+        self.job.expect_step()
+
+    def _stop_if_diverged(self) -> None:
+        progress = self.state.progress
+        if progress.skips_in_a_row >= self.config.guard.max_skips:
+            raise UserError(
+                f"The run has diverged: the loss or gradient was not finite for "
+                f"{progress.skips_in_a_row} steps in a row, up to step {progress.step} "
+                "(guard.max_skips). None of them changed the weights. Resume with a lower optim.lr "
+                "and 'run.allow_changes=[optim.lr]', or look for a faulty GPU."
+            )
+
+    def _is_spike(self, row: Row) -> bool:
+        factor, usual = self.config.guard.spike_factor, self.state.progress.usual_loss()
+        return factor is not None and not row["skipped"] and row["loss"] > factor * usual
+
+    def _roll_back(self, row: Row) -> None:
+        spike = self.state.progress
+        usual, loss = spike.usual_loss(), row["loss"]
+        rise = f"The loss spiked from {usual:.4g} to {loss:.4g} at step {spike.step}"
+        if spike.rollbacks >= self.config.guard.max_rollbacks:
+            raise UserError(
+                f"The run has diverged. {rise}, after {spike.rollbacks} rollbacks. Resume with a "
+                "lower optim.lr and 'run.allow_changes=[optim.lr]', or raise guard.max_rollbacks."
+            )
+        self.job.expect_io()
+        self.state.roll_back()
+        step = self.state.progress.step
+        logger.warning("%s. Rolled back to step %d, skipping the batches between.", rise, step)
+        self.report.rewind(step)
