@@ -92,7 +92,7 @@ class LanguageModel(nn.Module):
 
     def stored_views(self) -> dict[str, Tensor]:
         """The parameters under their checkpoint names, sharing their memory."""
-        views = {}
+        views: dict[str, Tensor] = {}
         for name, parts in by_parameter(self.stored).items():
             rows = init.local_rows(parts, name, self.tp)
             pieces = self.get_parameter(name).detach().split(rows)

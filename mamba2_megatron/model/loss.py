@@ -9,6 +9,7 @@ from torch import Tensor
 from mamba2_megatron.kernels.cross_entropy import cross_entropy, logsumexp
 from mamba2_megatron.model.projection import add_product
 from mamba2_megatron.parallel.tensor import TensorParallel
+from mamba2_megatron.parallel.transfer import all_gather
 
 # Each chunk reads and writes the whole fp32 weight gradient, so much smaller ones cost time.
 CHUNK_TOKENS = 4096
@@ -83,5 +84,5 @@ def _normaliser(logits: Tensor, tp: TensorParallel) -> Tensor:
     """The log-sum-exp over every rank's columns. One number a token travels, never the logits."""
     local = logsumexp(logits)
     gathered = local.new_empty(tp.size, len(local))
-    dist.all_gather_into_tensor(gathered.view(-1), local, group=tp.group)
+    all_gather(gathered.view(-1), local, group=tp.group)
     return gathered.logsumexp(0)

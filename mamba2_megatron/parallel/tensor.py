@@ -15,6 +15,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from mamba2_megatron.parallel.transfer import all_gather, reduce_scatter
+
 Collective = Callable[[Tensor], Tensor]
 
 
@@ -81,13 +83,13 @@ class TensorParallel:
     def _all_gather(self, x: Tensor) -> Tensor:
         b, T, d = x.shape
         whole = x.new_empty(b, T * self.size, d)
-        dist.all_gather_into_tensor(whole.view(-1), x.contiguous().view(-1), group=self.group)
+        all_gather(whole.view(-1), x.contiguous().view(-1), group=self.group)
         return whole
 
     def _reduce_scatter(self, x: Tensor) -> Tensor:
         b, T, d = x.shape
         share = x.new_empty(b, T // self.size, d)
-        dist.reduce_scatter_tensor(share.view(-1), x.contiguous().view(-1), group=self.group)
+        reduce_scatter(share.view(-1), x.contiguous().view(-1), group=self.group)
         return share
 
 

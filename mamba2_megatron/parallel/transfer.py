@@ -4,6 +4,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+# torch 2.13 renamed these two, and warns of the old names.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":

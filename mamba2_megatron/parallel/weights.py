@@ -100,7 +100,7 @@ class Weights:
         return local(gradient)
 
     def _sum_shared_gradients(self) -> None:
-        """Weights that several ranks hold and use differently: one collective a step for each axis."""
+        """For weights that several ranks hold and use differently: one transfer on each axis."""
         tp, pp = self.mesh.tp, self.mesh.pp
         partial = [self._gradient(name) for name, p in self.parts.items() if p.partial_gradient]
         if tp is not None and partial:

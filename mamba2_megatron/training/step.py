@@ -150,6 +150,7 @@ class TrainStep:
             residual, update = self.model.layers[index](residual, update, batch.span)
             self.weights.after_layer(index, index - 1 if index - 1 in layers else None, update)
         if stage < len(self.stage_layers) - 1:
+            assert update is not None  # only the last stage can be without layers
             return residual + update
         losses = self.model.losses(residual, update, batch.targets, batch.scale)
         torch.sum(losses.detach(), dim=1, out=batch.losses)

@@ -1,4 +1,4 @@
-"""Cross-entropy in Triton. One program takes one row, and its second pass finds the row in cache."""
+"""Cross-entropy in Triton. One program takes one row, and reads it twice in quick succession."""
 
 import torch
 import triton

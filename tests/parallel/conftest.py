@@ -1,0 +1,9 @@
+import pytest
+
+from tests.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    with Ranks() as started:
+        yield started
