@@ -17,7 +17,7 @@ class DataConfig:
     valid: list[Any] = field(default_factory=list)
     seq_len: int = 2048
     reset_at_documents: bool = False
-    # Documents also end after this token id. For files whose index does not mark them.
+    # The id that ends a document in files from other tools. Without it, their index decides.
     end_token: int | None = None
 
 

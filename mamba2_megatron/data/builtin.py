@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from mamba2_megatron.data.corpus import Corpus
+from mamba2_megatron.data.corpus import Corpus, Part
 from mamba2_megatron.data.tokenizer import BYTES, BYTES_END_TOKEN, load_tokenizer
 
 _HOLD_OUT_EVERY = 25
@@ -54,20 +54,12 @@ def _library_source() -> Iterator[bytes]:
                 yield path.read_bytes()
 
 
-class _BytesInMemory:
-    row_length: int | None = None
-
+class _BytesInMemory(Part):
     def __init__(self, documents: list[bytes]) -> None:
-        edges = np.cumsum([0, *(len(document) + 1 for document in documents)])
-        self._starts = edges[:-1]
         self._tokens = np.frombuffer(b"\0".join([*documents, b""]), np.uint8).astype(np.uint16)
-        self._tokens[edges[1:] - 1] = BYTES_END_TOKEN
+        self._tokens[np.cumsum([len(document) + 1 for document in documents]) - 1] = BYTES_END_TOKEN
         self.token_count = len(self._tokens)
         self.document_count = len(documents)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._tokens[start:stop]
-
-    def document_starts(self, start: int, stop: int) -> np.ndarray:
-        first, last = self._starts.searchsorted([start, stop])
-        return self._starts[first:last]

@@ -1,12 +1,12 @@
 """A corpus: documents laid end to end as one stream of tokens, wherever they are stored."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol
 
 import numpy as np
 
@@ -16,16 +16,19 @@ _PROBES = 128
 _PROBE_TOKENS = 32_768
 
 
-class Part(Protocol):
+class Part(ABC):
     """A stretch of whole documents. Positions count tokens from its start."""
 
     token_count: int
     document_count: int
-    row_length: int | None  # set if it holds ready-made samples in place of documents
+    row_length: int | None = None  # set if it holds ready-made samples in place of documents
 
+    @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray: ...
 
-    def document_starts(self, start: int, stop: int) -> np.ndarray: ...
+    def indexed_starts(self, start: int, stop: int) -> list[int]:
+        """Where its index, if it has one, says that documents begin."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,13 @@ class Corpus:
         pieces = [self._parts[i].read(a, b) for i, a, b in overlaps(self._edges, start, stop)]
         return np.concatenate(pieces, dtype=np.int64)
 
-    def begins_document(self, start: int, stop: int) -> np.ndarray:
-        """Whether each token from `start` up to `stop` is the first of its document."""
-        is_first = np.zeros(stop - start, dtype=bool)
-        for i, a, b in overlaps(self._edges, start, stop):
-            is_first[self._parts[i].document_starts(a, b) + (self._edges[i] - start)] = True
-        return is_first
+    def indexed_starts(self, start: int, stop: int) -> list[int]:
+        """Where the index says that documents begin, counted from `start`."""
+        return [
+            self._edges[i] + position - start
+            for i, a, b in overlaps(self._edges, start, stop)
+            for position in self._parts[i].indexed_starts(a, b)
+        ]
 
     @cached_property
     def survey(self) -> Survey:

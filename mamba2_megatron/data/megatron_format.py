@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mamba2_megatron.data.corpus import overlaps
+from mamba2_megatron.data.corpus import Part, overlaps
 from mamba2_megatron.errors import UserError
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -68,7 +68,7 @@ class Index:
         return np.linspace(0, count - 1, min(count, _SPOT_CHECKS), dtype=np.int64).tolist()
 
 
-class TokenFile:
+class TokenFile(Part):
     """An index with its .bin, or with the byte slices that make up its .bin."""
 
     def __init__(self, index_path: Path, bin_paths: Sequence[Path]) -> None:
@@ -102,13 +102,13 @@ class TokenFile:
             data += piece
         return np.frombuffer(data, self._index.dtype)
 
-    def document_starts(self, start: int, stop: int) -> np.ndarray:
+    def indexed_starts(self, start: int, stop: int) -> list[int]:
         offsets, documents = self._index.offsets, self._index.first_sequences
         first, last = (
             bisect_left(documents, position * self._width, key=offsets.item)
             for position in (start, stop)
         )
-        return np.array([offsets[i] for i in documents[first:last]], np.int64) // self._width
+        return [offsets.item(i) // self._width for i in documents[first:last]]
 
     def ends_documents_with(self, token: int) -> bool:
         """A spot check that the index and the tokens belong together."""

@@ -75,9 +75,14 @@ class Samples:
         return tokens
 
     def documents_from(self, start: int, inputs: np.ndarray) -> np.ndarray:
-        is_first = self.corpus.begins_document(start, start + len(inputs))
-        if self.config.end_token is not None:
-            is_first[1:] |= inputs[:-1] == self.config.end_token
+        """End tokens mark documents where the id is known, which spares a search of the index."""
+        tokenizer = self.corpus.tokenizer
+        end_token = tokenizer.end_token if tokenizer else self.config.end_token
+        is_first = np.zeros(len(inputs), dtype=bool)
+        if end_token is not None:
+            is_first[1:] = inputs[:-1] == end_token
+        if end_token is None or self.corpus.row_length:
+            is_first[self.corpus.indexed_starts(start, start + len(inputs))] = True
         is_first[0] = False
         return is_first.cumsum()
 

@@ -81,7 +81,8 @@ class Encoder:
         if isinstance(error, UnicodeError):
             problem = "is not valid Unicode text: save it as UTF-8"
         elif isinstance(error, json.JSONDecodeError):
-            problem = f"is not one whole JSON object ({error.msg}, column {error.pos + 1})"
+            where = f"{error.msg}, column {error.pos + 1}"
+            problem = f"is not one whole JSON object, as each line must be ({where})"
         if block.input.kind == "txt" and not self.options.txt_lines:
             before = error.object[: error.start] if isinstance(error, UnicodeEncodeError) else ""
             number = block.first_line + before.count("\n")
