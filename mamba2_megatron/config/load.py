@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
@@ -45,16 +46,14 @@ def load_config(
     and takes the place of the default model.
     """
     overrides = [_prepare(override) for override in overrides]
-    if config_dir:
-        if not config_dir.is_dir():
-            raise UserError(f"--config-dir {config_dir} is not a folder.")
-        overrides.append(f"hydra.searchpath=[{_quote(f'file://{config_dir.resolve()}')}]")
+    if config_dir and not config_dir.is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
     try:
-        tree, choices = _compose(overrides)
+        tree, choices = _compose(overrides, config_dir)
         if choices["recipe"] is None:
             width = architecture.d_model if architecture else tree.model.d_model
             recipe = RECIPES[max(start for start in RECIPES if start <= max(width, 0))]
-            tree, _ = _compose([*overrides, f"recipe={recipe}"])
+            tree, _ = _compose([*overrides, f"recipe={recipe}"], config_dir)
         if "${now:" in str(cast(dict, OmegaConf.to_container(tree.run))["dir"]):
             raise UserError(
                 "run.dir must not depend on the clock: each rank, and a requeued job, would get "
@@ -74,10 +73,16 @@ def load_config(
     return config
 
 
-def _compose(overrides: list[str]) -> tuple[DictConfig, dict[str, Any]]:
+def _compose(overrides: list[str], config_dir: Path | None) -> tuple[DictConfig, dict[str, Any]]:
     ConfigStore.instance().store("schema", Config)
-    with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        tree = compose("config", overrides, return_hydra_config=True)
+    with TemporaryDirectory() as copy, initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        # Hydra reads a copy, because a byte-order mark hides a file's "# @package" line from it.
+        for path in config_dir.glob("*/*.yaml") if config_dir else ():
+            target = Path(copy, path.parent.name, path.name)
+            target.parent.mkdir(exist_ok=True)
+            target.write_text(path.read_text("utf-8-sig"), "utf-8")
+        search = f"hydra.searchpath=[{_quote(f'file://{copy}')}]"
+        tree = compose("config", [*overrides, search], return_hydra_config=True)
     with open_dict(tree):
         choices = dict(tree.pop("hydra").runtime.choices)
     return tree, choices

@@ -20,15 +20,13 @@ class Board:
     def __init__(self, launch: Launch, timeout: float) -> None:
         self.rank, self.size = launch.rank, launch.size
         self.store = _connect(launch.rank, timedelta(seconds=timeout))
+        # Opened now: connecting to a rank 0 that has died would go on trying until the timeout.
+        self._urgent = self._client()
         self._rounds: Counter[str] = Counter()
-
-    def client(self) -> Store:
-        """A new connection, as each serves one thread at a time."""
-        return self.store.clone()  # type: ignore[attr-defined]
 
     def gather(self, topic: str, value: Any, timeout: float = math.inf) -> dict[int, Any]:
         """The JSON-able values of the ranks that answer in time. One thread uses each topic."""
-        store = self.client()
+        store = self._client()
         self._rounds[topic] += 1
         turn = self._rounds[topic]
         store.set(f"{topic}/{turn}/{self.rank}", json.dumps(value))
@@ -43,15 +41,21 @@ class Board:
 
     def post_failure(self, status: int) -> tuple[int, int]:
         """The rank and exit status of the job's first failure, which may be this one."""
-        first = self.client().compare_set("failure", "", json.dumps([self.rank, status]))
+        first = self._urgent.compare_set("failure", "", json.dumps([self.rank, status]))
         rank, status = json.loads(first)
         return rank, status
 
+    def has_failure(self) -> bool:
+        return self._urgent.check(["failure"])
+
     def leave(self, timeout: float) -> None:
-        store = self.client()
-        store.add("left", 1)
+        self._urgent.add("left", 1)
         if self.rank == 0:
-            self._wait_for_all(store, "left", timeout)
+            self._wait_for_all(self._urgent, "left", timeout)
+
+    def _client(self) -> Store:
+        """A new connection, as each serves one thread at a time."""
+        return self.store.clone()  # type: ignore[attr-defined]
 
     def _wait_for_all(self, store: Store, counter: str, timeout: float) -> bool:
         start = time.monotonic()

@@ -117,9 +117,8 @@ class Job:
         """The main thread may be inside a collective that will never return."""
         assert self._board
         try:
-            store = self._board.client()
             while not self._done.wait(0.5):
-                if store.check(["failure"]):
+                if self._board.has_failure():
                     self._abort(Exit.CRASHED, "Another rank failed.")
         except dist.DistError:
             self._abort(Exit.CRASHED, f"Rank {self.rank} on {node_name()} lost touch with rank 0.")
@@ -127,6 +126,7 @@ class Job:
     def _abort(self, status: int, message: str) -> NoReturn:
         """Exit at once: an orderly shutdown would wait for collectives that cannot finish."""
         self._aborting.acquire()  # never released, so that one thread does this
+        threading.Timer(30, os._exit, [status]).start()  # in case rank 0 is frozen
         try:
             if self._watchdog:
                 self._watchdog.dump(message)

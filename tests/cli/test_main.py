@@ -1,0 +1,67 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.training.runs import CPU_ENV, PATIENCE, ROOT, SMALL, rows, torchrun
+
+
+def run(*command, **options):
+    options = {"env": os.environ | CPU_ENV, "timeout": PATIENCE} | options
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def test_a_bad_setting_is_refused_before_torch_loads(tmp_path):
+    result = run(
+        sys.executable, "-X", "importtime", ROOT / "train.py", "parallel.tp=2", cwd=tmp_path
+    )
+    assert result.returncode == 2
+    assert "error: parallel.tp" in result.stderr
+    assert "torch" not in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_bad_setting_is_printed_once_under_torchrun():
+    result = run(*torchrun(3), "train.stpes=1")
+    assert result.returncode != 0
+    assert result.stderr.count("There is no setting") == 1
+
+
+@pytest.mark.slow
+def test_a_wheel_is_pure_and_trains_away_from_the_checkout(tmp_path):
+    pytest.importorskip("hatchling")
+    run(
+        sys.executable,
+        "-m",
+        "hatchling",
+        "build",
+        "-t",
+        "wheel",
+        "-d",
+        tmp_path,
+        cwd=ROOT,
+        check=True,
+    )
+    [wheel] = tmp_path.glob("*-py3-none-any.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    assert not (tmp_path / "conf").exists()
+    shutil.copy(
+        tmp_path / "mamba2_megatron/conf/model/tiny.yaml",
+        tmp_path / "mamba2_megatron/conf/model/only_here.yaml",
+    )
+    run(
+        sys.executable,
+        "-m",
+        "mamba2_megatron",
+        "train",
+        "model=only_here",
+        *SMALL,
+        cwd=tmp_path,
+        check=True,
+    )
+    assert len(rows(tmp_path / "runs/only_here")) == 8

@@ -1,0 +1,120 @@
+import re
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mamba2_megatron.config.load import CONF_DIR, load_config
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", "Did you mean train.steps?"),
+        ("lr=0.1", "Did you mean optim.lr?"),
+        ("+train.extra=1", "no setting train.extra"),
+        ("model=mamba2_13m", "Choose from: hybrid_8b, mamba2_130m"),
+        ("optim.lr=abc", "optim.lr: Value 'abc'"),
+        ("optim.lr=nan", "optim.lr must be 0 or more"),
+        ("optim.warmup_share=100", "set optim.warmup_steps"),
+        ("train.steps=0", "train.steps must be 1 or more"),
+        ("train.micro_batch=5", "not a multiple of train.micro_batch=5"),
+        ("train.precision=fp8", "not supported yet"),
+        ("train.precision=fp16", "one of auto, fp32, bf16"),
+        ("model.head_dim=48", "model.head_dim is 48"),
+        ("data.seq_len=0", "data.seq_len must be 1 or more"),
+        ("data.train=[a=b]", "Put quotes"),
+        ("parallel.tp=2", "does not divide the 1 rank"),
+        ("checkpoint.keep=0", "checkpoint.keep must be 1 or more"),
+        ("run.dir=", "run.dir is empty"),
+        ("run.dir=runs/${now:%H}", "must not depend on the clock"),
+        ("files", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config([override]).for_ranks(1)
+
+
+@pytest.mark.parametrize(
+    ("model", "lr", "steps"),
+    [
+        ("130m", 3e-3, 4800),
+        ("370m", 1.5e-3, 13500),
+        ("780m", 1.25e-3, 29000),
+        ("1_3b", 1e-3, 50000),
+    ],
+)
+def test_a_preset_brings_the_papers_recipe(model, lr, steps):
+    config = load_config([f"model=mamba2_{model}"])
+    assert (config.optim.lr, config.train.steps, config.tokens_per_step) == (lr, steps, 2**19)
+    assert config.run.dir == f"runs/mamba2_{model}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", sorted({path.stem for path in CONF_DIR.glob("model/*")} - {"tiny", "tiny_hybrid"})
+)
+def test_every_preset_has_a_pile_experiment_of_300b_tokens(model, monkeypatch):
+    monkeypatch.setenv("PILE", "/my corpus/pile")
+    config = load_config([f"experiment=pile_{model.removeprefix('mamba2_')}"]).for_ranks(64)
+    assert config.model == load_config([f"model={model}"]).model
+    assert config.train.steps * config.tokens_per_step == pytest.approx(300e9, rel=1e-4)
+    assert (config.data.train, config.data.valid) == (
+        ["/my corpus/pile"],
+        ["/my corpus/pile-valid"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "micro_batch"),
+    [
+        (1, [], 16),
+        (4, ["train.global_batch=12"], 3),
+        (2, ["parallel.pp=2"], 2),
+        (1, ["model=mamba2_130m"], 8),
+        (8, ["model=mamba2_2_7b"], 1),
+    ],
+)
+def test_the_default_micro_batch_fits_the_layout_and_the_memory(ranks, overrides, micro_batch):
+    assert load_config(overrides).for_ranks(ranks).train.micro_batch == micro_batch
+
+
+@pytest.mark.slow
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.text("a0 =,;:'\"$&*()[]é\\", min_size=1))
+def test_paths_need_no_quoting(name):
+    config = load_config([f"run.dir=runs/{name}", f"data.train=data/{name}"])
+    assert (config.run.dir, config.data.train) == (f"runs/{name}", [f"data/{name}"])
+
+
+def test_a_users_own_experiment_is_checked_too(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    path = tmp_path / "experiment/mine.yaml"
+    text = "# @package _global_\ndefaults:\n  - override /model: mamba2_370m\ntrain:\n  steps: 7\n"
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")  # as Windows saves it
+    config = load_config(["experiment=mine"], tmp_path)
+    assert (config.train.steps, config.optim.lr, config.run.dir) == (7, 1.5e-3, "runs/mine")
+    path.write_text(text.replace("steps", "stpes"))
+    with pytest.raises(UserError, match=r"Did you mean train\.steps"):
+        load_config(["experiment=mine"], tmp_path)
+
+
+def test_an_initial_model_sets_the_architecture_and_the_recipe():
+    architecture = ModelConfig(d_model=1024)
+    config = load_config(["train.init_from=x", "model.d_model=1024"], architecture=architecture)
+    assert (config.model, config.optim.lr) == (architecture, 1.5e-3)
+    for override in ("model.d_state=8", "model=tiny_hybrid"):
+        with pytest.raises(UserError, match="Leave out the model settings"):
+            load_config(["train.init_from=x", override], architecture=architecture)
+
+
+def test_the_manual_has_every_setting_of_the_trainer():
+    page = (CONF_DIR.parent / "docs/configuration.md").read_text()
+    config = asdict(load_config())
+    for group in ("train", "optim", "run", "checkpoint", "guard"):
+        for key in config[group]:
+            assert f"`{group}.{key}" in page

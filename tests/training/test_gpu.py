@@ -1,0 +1,40 @@
+"""Resume on a GPU. The CPU cases run the same logic wherever the tests run."""
+
+import signal
+from functools import partial
+
+import pytest
+
+from tests.training import faults
+from tests.training.runs import CPU_ENV, assert_same_run, column, train
+
+# One Mamba-2 shape for both patterns, so that the kernels compile once.
+SHAPE = "model.d_model=256", "model.d_state=128", "model.head_dim=64", "model.attn_head_dim=64"
+RUN = "train.global_batch=4", "train.micro_batch=2", "train.steps=6", "train.valid_samples=2"
+
+
+@pytest.mark.parametrize(
+    ("env", "size"),
+    [
+        pytest.param({}, (*SHAPE, "data.seq_len=1024"), marks=pytest.mark.gpu, id="cuda"),
+        pytest.param(CPU_ENV, ("data.seq_len=32",), marks=pytest.mark.slow, id="cpu"),
+    ],
+)
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(["model.pattern=MM"], id="pure"),
+        pytest.param(["model.pattern=M*-", "train.deterministic=true"], id="hybrid"),
+    ],
+)
+def test_bf16_resumes_with_the_same_bits_after_a_skip_and_a_signal(tmp_path, env, size, model):
+    options = {"base": (*size, *model, *RUN, "train.precision=bf16"), "env": env}
+    skip = partial(faults.poison_gradient, {2})
+    output = train(tmp_path / "unbroken", faults={0: skip}, **options)
+    assert ("The kernels agree" in output) == (env is not CPU_ENV)
+    assert column(tmp_path / "unbroken", "skipped") == [False, True, False, False, False, False]
+
+    both = partial(faults.several, skip, partial(faults.send_signal, 3, signal.SIGTERM))
+    train(tmp_path / "resumed", "guard.check_kernels=false", faults={0: both}, expect=75, **options)
+    train(tmp_path / "resumed", "guard.check_kernels=false", **options)
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")

@@ -1,0 +1,58 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mamba2_megatron.config.training import OptimConfig
+from mamba2_megatron.training.optimizer import Optimizer
+from mamba2_megatron.training.schedule import learning_rate
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def optim(**changes):
+    paper = {"lr": 1e-2, "min_lr": 1e-5, "warmup_share": 0.1, "betas": [0.9, 0.95], "eps": 1e-8}
+    return OptimConfig(**paper | {"weight_decay": 0.1, "clip": 1.0} | changes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("clip", [1.0, None])
+def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(device, clip):
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"matrix": (5, 7), "dt_bias": (3,), "empty": (0, 4)}
+    theirs = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    ours = {name: t.to(device, copy=True).requires_grad_() for name, t in theirs.items()}
+    optimizer = Optimizer(ours, {"dt_bias"}, optim(clip=clip))
+    groups = [{"params": [theirs["matrix"]]}, {"params": [theirs["dt_bias"]], "weight_decay": 0}]
+    reference = torch.optim.AdamW(groups, 1e-2, (0.9, 0.95), weight_decay=0.1, foreach=False)
+
+    for scale in (float("nan"), 10, 0.01, float("inf"), 1, 3):
+        for name, shape in shapes.items():
+            theirs[name].grad = scale * torch.randn(shape, generator=generator)
+            ours[name].grad = theirs[name].grad.to(device, copy=True)
+        norm = torch.nn.utils.clip_grad_norm_([theirs["matrix"], theirs["dt_bias"]], clip or 1e9)
+        optimizer.step(1e-2, norm.to(device), (~norm.isfinite()).float().to(device))
+        if norm.isfinite():
+            reference.step()
+        torch.testing.assert_close(ours, theirs, check_device=False)
+    # Adam's update hides a wrong scale of the gradient. Its moments do not.
+    for name, moment in itertools.product(("matrix", "dt_bias"), ("exp_avg", "exp_avg_sq")):
+        expected = reference.state[theirs[name]][moment]
+        torch.testing.assert_close(optimizer.moments[f"{name}/{moment}"].values.cpu(), expected)
+
+
+def test_the_schedule_at_its_landmarks():
+    rates = [learning_rate(step, 1000, optim()) for step in (1, 100, 550, 1000)]
+    assert rates == pytest.approx([1e-4, 1e-2, (1e-2 + 1e-5) / 2, 1e-5])
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 60), st.integers(0, 70), st.sampled_from([0, 1e-6, 1e-2]))
+def test_the_schedule_rises_then_falls_and_never_passes_the_peak(steps, warmup, peak):
+    config = optim(lr=peak, warmup_steps=warmup)
+    rates = [learning_rate(step, steps, config) for step in range(1, steps + 1)]
+    assert rates[:warmup] == sorted(rates[:warmup])
+    assert rates[warmup:] == sorted(rates[warmup:], reverse=True)
+    assert all(0 <= rate <= peak * (1 + 1e-12) for rate in rates)
