@@ -12,13 +12,15 @@ BACKENDS = ["torch", "triton"]
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 PER_HEAD_SUMS = {"A", "D", "dt_bias"}
+# One head's sum can cancel by chance, leaving only its rounding, so bf16 gets many heads.
+HEADS = 16 if DEVICE == "cuda" else 3
 
 
 def ssd(
     x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False, dt_limit=(0.0, math.inf),
     initial_states=None, seq_idx=None, return_final_states=False,
 ):  # fmt: skip
-    b, T, H, P = x.shape
+    b, _, H, P = x.shape
     group = torch.arange(H, device=x.device) // (H // B.shape[2])
     if dt_bias is not None:
         dt = dt + dt_bias
@@ -68,10 +70,10 @@ def documents(*lengths, batch=1):
     return numbers.repeat(batch, 1).to(DEVICE, torch.int32)
 
 
-def ssd_inputs(b=1, T=300, H=2, P=64, N=128, G=1, dtype=torch.float32, states=False):
-    """The paper's ranges, with the first head slow enough to remember many chunks."""
-    A = -1 - 15 * torch.rand(H)
-    A[0] = -0.05
+def ssd_inputs(b=1, T=300, H=HEADS, P=64, N=128, G=1, dtype=torch.float32, states=False):
+    """The paper's ranges, with every other head slow enough to remember many chunks."""
+    A, dt_bias = -1 - 15 * torch.rand(H), -2.3 - 4.6 * torch.rand(H)
+    A[::2], dt_bias[::2] = -0.05, -3
     inputs = dict(
         x=randn(b, T, H, P, dtype=dtype),
         dt=randn(b, T, H, dtype=dtype),
@@ -79,7 +81,7 @@ def ssd_inputs(b=1, T=300, H=2, P=64, N=128, G=1, dtype=torch.float32, states=Fa
         B=randn(b, T, G, N, dtype=dtype),
         C=randn(b, T, G, N, dtype=dtype),
         D=randn(H),
-        dt_bias=(-2.3 - 4.6 * torch.rand(H)).to(DEVICE),
+        dt_bias=dt_bias.to(DEVICE),
         dt_softplus=True,
     )
     if states:

@@ -1,4 +1,3 @@
-import logging
 import random
 import subprocess
 import sys
@@ -6,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mamba2_megatron import ssd
@@ -17,6 +15,7 @@ from tests.kernels.oracle import (
     DEVICE,
     DTYPES,
     HALF,
+    HEADS,
     assert_close,
     assert_matches,
     documents,
@@ -26,7 +25,7 @@ from tests.kernels.oracle import (
 )
 
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
-small_inputs = partial(ssd_inputs, P=16, N=16)
+small_inputs = partial(ssd_inputs, H=2, P=16, N=16)
 TOKENWISE = ("x", "dt", "B", "C")
 
 
@@ -58,8 +57,9 @@ def test_the_released_head_shape(backend, dtype):
 @on_each_backend
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_argument_at_once(backend, dtype):
-    inputs = small_inputs(b=2, T=200, H=4, G=2, dtype=dtype, states=True)
-    inputs |= dict(z=randn(2, 200, 4, 16, dtype=dtype), D=randn(4, 16), dt_limit=(0.002, 0.05))
+    H = HEADS // 2 * 4
+    inputs = small_inputs(b=2, T=200, H=H, G=2, dtype=dtype, states=True)
+    inputs |= dict(z=randn(2, 200, H, 16, dtype=dtype), D=randn(H, 16), dt_limit=(0.002, 0.05))
     check(inputs | dict(seq_idx=documents(70, 130, batch=2)), backend)
 
 
@@ -82,7 +82,7 @@ def test_every_tile_configuration(dtype, P, N):
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize(("P", "N"), [(80, 192), (20, 43)])
 def test_sizes_that_fill_no_tile(dtype, P, N):
-    check(ssd_inputs(T=150, P=P, N=N, dtype=dtype, states=True) | dict(D=randn(2, P)))
+    check(ssd_inputs(T=150, P=P, N=N, dtype=dtype, states=True) | dict(D=randn(HEADS, P)))
 
 
 @on_each_backend
@@ -142,10 +142,10 @@ def test_views_of_one_projection_with_odd_strides(backend, H, packed):
         return function(x.unflatten(2, (H, 16)), dt, B=B[:, :, None], C=C[:, :, None], **rest)
 
     inputs = {k: v for k, v in small_inputs(H=H).items() if k not in TOKENWISE}
-    inputs["projection"] = randn(1, 140, H * 17 + 32, dtype=HALF)
+    inputs["projection"] = randn(1, 140, H * 17 + 32, dtype=torch.float16)
     inputs["seq_idx"] = documents(50, 90) if packed else None
     ours = partial(on_views, partial(ssd, backend=backend))
-    assert_matches(ours, partial(on_views, oracle.ssd), inputs, HALF)
+    assert_matches(ours, partial(on_views, oracle.ssd), inputs, torch.float16)
 
 
 @on_each_backend
@@ -153,7 +153,9 @@ def test_views_of_one_projection_with_odd_strides(backend, H, packed):
 def test_two_pieces_equal_one_pass(backend, final_state_alone):
     def in_pieces(**inputs):
         first, state = ssd(**between(inputs, 0, 77), backend=backend)
-        second, state = ssd(**between(inputs, 77, 200) | dict(initial_states=state), backend=backend)
+        second, state = ssd(
+            **between(inputs, 77, 200) | dict(initial_states=state), backend=backend
+        )
         return state if final_state_alone else (torch.cat([first, second], 1), state)
 
     def whole(**inputs):
@@ -175,7 +177,9 @@ def test_a_relay_joins_spans(backend, T):
 
     def relay(decay, local, *, reverse):
         received = d_leaving if reverse else entering
-        sent["initial_states" if reverse else "output 1"] = decay[..., None, None] * received + local
+        sent["initial_states" if reverse else "output 1"] = (
+            decay[..., None, None] * received + local
+        )
         return received
 
     inputs["return_final_states"] = False
@@ -202,6 +206,13 @@ def test_one_program_walks_many_heads(monkeypatch, stage):
     """Test shapes are too small to get more than one head a program unaided."""
     monkeypatch.setattr(f"mamba2_megatron.kernels.ssd.{stage}.split_heads", lambda *_: 2)
     check(ssd_inputs(T=200, H=14, G=2, dtype=HALF))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("P", "N"), [(64, 128), (24, 40)])
+def test_the_loads_for_cards_before_hopper(monkeypatch, P, N):
+    monkeypatch.setattr("mamba2_megatron.kernels.ssd.tiles.has_copy_engine", lambda _: False)
+    check(ssd_inputs(b=2, T=150, P=P, N=N, dtype=HALF, states=True))
 
 
 @on_each_backend

@@ -27,7 +27,9 @@ class CausalConv(torch.autograd.Function):
                 "use a narrower one, or backend='torch'"
             )
         weight = weight.contiguous()
-        bias, history, seq_idx = (t if t is None else t.contiguous() for t in (bias, history, seq_idx))
+        bias, history, seq_idx = (
+            t if t is None else t.contiguous() for t in (bias, history, seq_idx)
+        )
         y = x.new_empty(x.shape)
         stages.conv_forward(x, weight, bias, history, seq_idx, y, silu)
         ctx.save_for_backward(x, weight, bias, history, seq_idx)
@@ -38,7 +40,7 @@ class CausalConv(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, history, seq_idx = ctx.saved_tensors
-        (b, T, D), run = x.shape, stages.run_length(x, stages.TUNE["brun"])
+        (b, T, D), run = x.shape, stages.run_length(x, 128)
         dx, d_taps = x.new_empty(x.shape), empty(x, b * ceil_div(T, run), stages.TAPS + 1, D)
         d_history = None if history is None else torch.empty_like(history)
         stages.conv_backward(

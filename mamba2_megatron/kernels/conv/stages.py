@@ -8,15 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Block, Int, Pointer
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher
+from mamba2_megatron.kernels.primitives import only_if, sigmoid
 
 TAPS = 4
-TUNE = dict(block=256, warps=2, stages=6, run=64, bblock=256, bwarps=2, bstages=6, brun=128)
+BLOCK_CHANNELS, WARPS, STAGES = 256, 2, 6
 
 
 def run_length(x: Tensor, longest: int) -> int:
     """Tokens for one program: long to spread its start-up, but short enough to fill the card."""
-    return max(16, min(longest, x.numel() // (256 * 8 * FULL_GRID)))
+    return max(16, min(longest, x.numel() // (BLOCK_CHANNELS * 8 * FULL_GRID)))
 
 
 def _by_rows(t: Tensor) -> tuple[Tensor, int, int]:
@@ -37,10 +39,10 @@ def conv_forward(
     y: Tensor,
     silu: bool,
 ) -> None:
-    (b, T, D), run, (x, x_rows, x_stride) = x.shape, run_length(x, TUNE["run"]), _by_rows(x)
-    _forward[(b * ceil_div(T, run) * ceil_div(D, TUNE["block"]),)](
+    (b, T, D), run, (x, x_rows, x_stride) = x.shape, run_length(x, 32), _by_rows(x)
+    _forward[(b * ceil_div(T, run) * ceil_div(D, BLOCK_CHANNELS),)](
         x, weight, bias, history, seq_idx, y, T, run, x_rows,
-        x_stride, D, weight.shape[1], silu, TUNE["block"], TUNE["stages"], num_warps=TUNE["warps"],
+        x_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, STAGES, num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -58,17 +60,17 @@ def conv_backward(
     run: int,
     silu: bool,
 ) -> None:
-    """`d_taps` (runs, 5, D) gets each run's share of the gradients of the four taps and the bias."""
+    """`d_taps` (runs, 5, D) gets each run's share of the four taps' gradients and the bias's."""
     _, T, D = x.shape
     (x, x_rows, x_stride), (dy, dy_rows, dy_stride) = _by_rows(x), _by_rows(dy)
-    _backward[(len(d_taps) * ceil_div(D, TUNE["bblock"]),)](
+    _backward[(len(d_taps) * ceil_div(D, BLOCK_CHANNELS),)](
         x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, T, run, x_rows, dy_rows,
-        x_stride, dy_stride, D, weight.shape[1], silu, TUNE["bblock"], TUNE["bstages"], num_warps=TUNE["bwarps"],
+        x_stride, dy_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, STAGES, num_warps=WARPS,
     )  # fmt: skip
 
 
 @triton.jit
-def _locate(T, run, D: tl.constexpr, BLOCK: tl.constexpr):
+def _locate(T: Int, run: Int, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Block, ...]:
     """This program's run among all, its batch row, its tokens and its channels."""
     index, block = tl.program_id(0) // tl.cdiv(D, BLOCK), tl.program_id(0) % tl.cdiv(D, BLOCK)
     b, start = index // tl.cdiv(T, run), index % tl.cdiv(T, run) * run
@@ -77,29 +79,34 @@ def _locate(T, run, D: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _filter(Weight, Bias, d, D: tl.constexpr, W: tl.constexpr):
+def _filter(
+    Weight: Pointer, Bias: Pointer, d: Block, D: tl.constexpr, W: tl.constexpr
+) -> tuple[Block, ...]:
     """The taps for the token itself and the three before it, and the bias."""
     own = Weight + d * W + W - 1
     w0 = tl.load(own, d < D, 0.0).to(tl.float32)
-    w1 = tl.load(own - 1, (d < D) & (W > 1), 0.0).to(tl.float32)
-    w2 = tl.load(own - 2, (d < D) & (W > 2), 0.0).to(tl.float32)
-    w3 = tl.load(own - 3, (d < D) & (W > 3), 0.0).to(tl.float32)
+    w1 = tl.load(own - 1, only_if(W > 1, d < D), 0.0).to(tl.float32)
+    w2 = tl.load(own - 2, only_if(W > 2, d < D), 0.0).to(tl.float32)
+    w3 = tl.load(own - 3, only_if(W > 3, d < D), 0.0).to(tl.float32)
     bias = 0.0 if Bias is None else tl.load(Bias + d, d < D, 0.0).to(tl.float32)
     return w0, w1, w2, w3, bias
 
 
 @triton.jit
-def _earlier(X, History, b, t, d, STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr):
+def _earlier(
+    X: Pointer, History: Pointer, b: Int, t: Int, d: Block, STRIDE: tl.constexpr, D: tl.constexpr,
+    W: tl.constexpr,
+) -> Block:  # fmt: skip
     """The input at a time that may be negative."""
-    x = tl.load(X + t.to(tl.int64) * STRIDE, (d < D) & (t >= 0), 0.0).to(tl.float32)
+    x = tl.load(X + t.to(tl.int64) * STRIDE, only_if(t >= 0, d < D), 0.0).to(tl.float32)
     if History is not None:
-        known = (d < D) & (t < 0) & (t > -W)
+        known = only_if((t < 0) & (t > -W), d < D)
         x += tl.load(History + (b * (W - 1) + W - 1 + t) * D + d, known, 0.0).to(tl.float32)
     return x
 
 
 @triton.jit
-def _continues(SeqIdx, b, t, T):
+def _continues(SeqIdx: Pointer, b: Int, t: Int, T: Int) -> Int:
     """Whether token t is in the document of the token before it."""
     if SeqIdx is None:
         continues = tl.full((), True, tl.int1)
@@ -109,12 +116,18 @@ def _continues(SeqIdx, b, t, T):
     return continues
 
 
+@triton.jit
+def _shift(x0: Block, x1: Block, x2: Block) -> tuple[Block, ...]:
+    # Triton does not pipeline a loop that hands a variable on untouched.
+    return x0, x1 + 0.0, x2 + 0.0
+
+
 @triton.jit(do_not_specialize=["T", "run", "x_rows"], do_not_specialize_on_alignment=["SeqIdx"])
 def _forward(
-    X, Weight, Bias, History, SeqIdx, Y, T, run, x_rows,
-    X_STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, SILU: tl.constexpr,
-    BLOCK: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    X: Pointer, Weight: Pointer, Bias: Pointer, History: Pointer, SeqIdx: Pointer, Y: Pointer,
+    T: Int, run: Int, x_rows: Int, X_STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
+    SILU: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     _, b, start, end, d = _locate(T, run, D, BLOCK)
     X += b * x_rows * X_STRIDE + d
     w0, w1, w2, w3, bias = _filter(Weight, Bias, d, D, W)
@@ -126,25 +139,25 @@ def _forward(
 
     for t in tl.range(start, end, num_stages=STAGES):
         x0 = tl.load(X + tl.cast(t, tl.int64) * X_STRIDE, d < D).to(tl.float32)
-        if SeqIdx is not None:
-            same = _continues(SeqIdx, b, t, T)
-            sees1, sees2, sees3 = same, same & sees1, same & sees2
-            x1, x2, x3 = tl.where(sees1, x1, 0.0), tl.where(sees2, x2, 0.0), tl.where(sees3, x3, 0.0)
+        same = _continues(SeqIdx, b, t, T)
+        sees1, sees2, sees3 = same, same & sees1, same & sees2
+        x1, x2, x3 = tl.where(sees1, x1, 0.0), tl.where(sees2, x2, 0.0), tl.where(sees3, x3, 0.0)
         y = bias + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
         if SILU:
-            y *= tl.sigmoid(y)
+            y *= sigmoid(y)
         tl.store(Y + (b * T + t) * D + d, y, d < D)
-        x1, x2, x3 = x0, x1, x2
+        x1, x2, x3 = _shift(x0, x1, x2)
 
 
 @triton.jit(
     do_not_specialize=["T", "run", "x_rows", "dy_rows"], do_not_specialize_on_alignment=["SeqIdx"]
 )
 def _backward(
-    X, Weight, Bias, History, SeqIdx, Dy, Dx, DHistory, DTaps, T, run, x_rows, dy_rows,
+    X: Pointer, Weight: Pointer, Bias: Pointer, History: Pointer, SeqIdx: Pointer, Dy: Pointer,
+    Dx: Pointer, DHistory: Pointer, DTaps: Pointer, T: Int, run: Int, x_rows: Int, dy_rows: Int,
     X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
     SILU: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     index, b, start, end, d = _locate(T, run, D, BLOCK)
     X += b * x_rows * X_STRIDE + d
     Dy += b * dy_rows * DY_STRIDE + d
@@ -160,7 +173,7 @@ def _backward(
 
     # An input's gradient is whole three tokens later, so the walk runs on into the next run.
     for t in tl.range(start, end + 3, num_stages=STAGES):
-        exists = (d < D) & (t < T)
+        exists = only_if(t < T, d < D)
         x0 = tl.load(X + tl.cast(t, tl.int64) * X_STRIDE, exists, 0.0).to(tl.float32)
         g = tl.load(Dy + tl.cast(t, tl.int64) * DY_STRIDE, exists, 0.0).to(tl.float32)
         same = _continues(SeqIdx, b, t, T)
@@ -168,22 +181,22 @@ def _backward(
         x1, x2, x3 = tl.where(sees1, x1, 0.0), tl.where(sees2, x2, 0.0), tl.where(sees3, x3, 0.0)
         if SILU:
             y = bias + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-            s = tl.sigmoid(y)
+            s = sigmoid(y)
             g *= s * (1 + y * (1 - s))
 
         whole = dx3 + w3 * tl.where(sees3, g, 0.0)
         dx3 = dx2 + w2 * tl.where(sees2, g, 0.0)
         dx2 = dx1 + w1 * tl.where(sees1, g, 0.0)
         dx1 = w0 * g
-        tl.store(Dx + (b * T + t - 3) * D + d, whole, (d < D) & (t - 3 >= start))
+        tl.store(Dx + (b * T + t - 3) * D + d, whole, only_if(t - 3 >= start, d < D))
         if History is not None:
-            known = (d < D) & (t < 3) & (t - 3 > -W)
+            known = only_if((t < 3) & (t - 3 > -W), d < D)
             tl.store(DHistory + (b * (W - 1) + W - 1 + t - 3) * D + d, whole, known)
 
         g = tl.where(t < end, g, 0.0)
         dw0, dw1, dw2, dw3 = dw0 + g * x0, dw1 + g * x1, dw2 + g * x2, dw3 + g * x3
         d_bias += g
-        x1, x2, x3 = x0, x1, x2
+        x1, x2, x3 = _shift(x0, x1, x2)
 
     shares = (dw3, dw2, dw1, dw0, d_bias)
     for k in tl.static_range(5):

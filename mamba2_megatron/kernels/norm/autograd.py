@@ -74,9 +74,22 @@ class AddNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
         (total, weight), (eps, update_dtype) = ctx.saved_tensors, ctx.settings
         d_residual, total = total.new_empty(total.shape), _rows(total)
-        d_update = None if update_dtype is None else torch.empty_like(d_residual, dtype=update_dtype)
+        d_update = (
+            None if update_dtype is None else torch.empty_like(d_residual, dtype=update_dtype)
+        )
         d_total, shares = None if d_total is None else _rows(d_total), _weight_shares(total, 1)
         norm_backward(
-            total, None, weight, _rows(dy), d_total, None, d_residual, None, d_update, shares, 1, eps
+            total,
+            None,
+            weight,
+            _rows(dy),
+            d_total,
+            None,
+            d_residual,
+            None,
+            d_update,
+            shares,
+            1,
+            eps,
         )
         return d_residual, d_update, shares.sum(0), None, None

@@ -8,19 +8,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
+from mamba2_megatron.kernels.primitives import sigmoid
 
 WIDEST_GROUP = 32768
-TUNE = dict(tile=2048, per_warp=512, btile=2048, bper_warp=512, stages=3, grid=FULL_GRID * 2)
 
 
-def _tile(width: int, elements: int, per_warp: int) -> tuple[int, int, int]:
+def _tile(width: int) -> tuple[int, int, int]:
     """Rows, columns and warps for a group of `width` channels."""
     if width > WIDEST_GROUP:
         raise ValueError(f"the Triton norm takes groups up to {WIDEST_GROUP} wide, not {width}")
     columns = power_of_two(width)
-    rows = max(1, elements // columns)
-    return rows, columns, min(16, rows * columns // per_warp)
+    rows = max(1, 2048 // columns)
+    return rows, columns, min(16, rows * columns // 512)
 
 
 def _strided(t: Tensor | None) -> tuple[Tensor | None, int]:
@@ -33,7 +34,7 @@ def _strided(t: Tensor | None) -> tuple[Tensor | None, int]:
 
 def backward_programs(rows: int, groups: int) -> int:
     """For each group. Each one leaves a row of partial sums of the weight's gradient."""
-    return min(rows, ceil_div(TUNE["grid"], groups))
+    return min(rows, ceil_div(FULL_GRID, groups))
 
 
 @launcher("y", "total", "squares")
@@ -50,7 +51,7 @@ def norm_forward(
 ) -> None:
     """`total` gets `x + update`, and `squares` the sum of squares. No `eps` means no division."""
     rows, width = len(x), x.shape[1] // groups
-    tile_rows, columns, warps = _tile(width, TUNE["tile"], TUNE["per_warp"])
+    tile_rows, columns, warps = _tile(width)
     _forward[(ceil_div(rows, tile_rows) * groups,)](
         *_strided(x), *_strided(z), *_strided(update), weight, y, total, squares, rows, eps,
         groups, width, tile_rows, columns, num_warps=warps,
@@ -74,26 +75,28 @@ def norm_backward(
 ) -> None:
     """With no gate, `x` is the forward pass's `total`."""
     rows, width = len(x), x.shape[1] // groups
-    tile_rows, columns, warps = _tile(width, TUNE["btile"], TUNE["bper_warp"])
+    tile_rows, columns, warps = _tile(width)
     programs = backward_programs(rows, groups)
+    stages = 3 if columns * x.element_size() <= 16384 else 1  # while shared memory holds the rows
     _backward[(programs * groups,)](
         *_strided(x), *_strided(z), *_strided(dy), *_strided(d_total), weight, d_squares,
         dx, dz, d_update, d_weight, rows, programs, eps,
-        groups, width, tile_rows, columns, TUNE["stages"] if columns <= 4096 or (columns <= 8192 and x.element_size() == 2) else 1, num_warps=warps,
+        groups, width, tile_rows, columns, stages, num_warps=warps,
     )  # fmt: skip
 
 
 @triton.jit
-def _load(Source, STRIDE: tl.constexpr, row, channel, mask):
+def _load(Source: Pointer, STRIDE: tl.constexpr, row: Block, channel: Block, mask: Block) -> Block:
     return tl.load(Source + row * STRIDE + channel, mask, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
-    X, X_STRIDE: tl.constexpr, Z, Z_STRIDE: tl.constexpr, Update, UPDATE_STRIDE: tl.constexpr,
-    Weight, Y, Total, Squares, rows, eps,
-    GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Update: Pointer,
+    UPDATE_STRIDE: tl.constexpr, Weight: Pointer, Y: Pointer, Total: Pointer, Squares: Pointer,
+    rows: Int, eps: Float, GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     group, column = tl.program_id(0) % GROUPS, tl.arange(0, COLUMNS)[None, :]
     row = (tl.program_id(0) // GROUPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel, mask = group * WIDTH + column, (row < rows) & (column < WIDTH)
@@ -102,7 +105,7 @@ def _forward(
     value = _load(X, X_STRIDE, row, channel, mask)
     if Z is not None:
         z = _load(Z, Z_STRIDE, row, channel, mask)
-        value *= z * tl.sigmoid(z)
+        value *= z * sigmoid(z)
     if Update is not None:
         value += _load(Update, UPDATE_STRIDE, row, channel, mask)
         tl.store(Total + at, value, mask)
@@ -118,12 +121,12 @@ def _forward(
 
 @triton.jit(do_not_specialize=["rows", "programs"])
 def _backward(
-    X, X_STRIDE: tl.constexpr, Z, Z_STRIDE: tl.constexpr, Dy, DY_STRIDE: tl.constexpr,
-    DTotal, D_TOTAL_STRIDE: tl.constexpr, Weight, DSquares, Dx, Dz, DUpdate, DWeight,
-    rows, programs, eps,
-    GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-):  # fmt: skip
+    X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Dy: Pointer,
+    DY_STRIDE: tl.constexpr, DTotal: Pointer, D_TOTAL_STRIDE: tl.constexpr, Weight: Pointer,
+    DSquares: Pointer, Dx: Pointer, Dz: Pointer, DUpdate: Pointer, DWeight: Pointer, rows: Int,
+    programs: Int, eps: Float, GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     program, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
     column = tl.arange(0, COLUMNS)[None, :]
     channel = group * WIDTH + column
@@ -137,8 +140,9 @@ def _backward(
         value = x
         if Z is not None:
             z = _load(Z, Z_STRIDE, row, channel, mask)
-            sigmoid = tl.sigmoid(z)
-            value = x * z * sigmoid
+            s = sigmoid(z)
+            gate, by_z = z * s, x * s * (1 + z * (1 - s))
+            value = x * gate
 
         d_value = dy * weight
         if eps is not None:
@@ -153,8 +157,8 @@ def _backward(
             d_value += _load(DTotal, D_TOTAL_STRIDE, row, channel, mask)
 
         if Z is not None:
-            tl.store(Dz + at, d_value * x * sigmoid * (1 + z * (1 - sigmoid)), mask)
-            d_value *= z * sigmoid
+            tl.store(Dz + at, d_value * by_z, mask)
+            d_value *= gate
         tl.store(Dx + at, d_value, mask)
         if DUpdate is not None:
             tl.store(DUpdate + at, d_value, mask)

@@ -37,7 +37,9 @@ def triton_ssd(
     """Bring the arguments to the one form that the kernels take, then run them."""
     P, N = x.shape[3], B.shape[3]
     A = A.float().contiguous()
-    D, dt_bias = (torch.zeros_like(A) if t is None else t.float().contiguous() for t in (D, dt_bias))
+    D, dt_bias = (
+        torch.zeros_like(A) if t is None else t.float().contiguous() for t in (D, dt_bias)
+    )
     B, C = B.to(x.dtype), C.to(x.dtype)
     padded = P % 8 or N % 8  # a row of a tile must be a multiple of 16 bytes
     if padded:
@@ -106,7 +108,7 @@ class _Ssd(torch.autograd.Function):
         ssd_key_grads(x, dy, B, C, states, d_states, d_scores, planes, dB, dC, outside)
         ssd_step_grads(
             dt, dt_bias, A, steps.from_start, [direct, skip, near, far, *outside], d_dt, head_sums,
-            softplus, *limit, tile.p,
+            softplus, limit[0], limit[1], tile.p,
         )  # fmt: skip
 
         dA, d_bias, dD = head_sums.sum(2)

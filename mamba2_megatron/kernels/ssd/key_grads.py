@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import ceil_div, launcher
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
     CHUNK,
     CHUNK_LENGTH,
-    HALF,
     Tiling,
     dot,
     load_tile,
@@ -24,11 +24,9 @@ from mamba2_megatron.kernels.ssd.tiles import (
     unravel,
 )
 
-TUNE = dict(n=64, stages=3, warps=8, maxnreg=None)
-
 
 def key_tiling(x: Tensor, N: int) -> Tiling:
-    return tiling(x, N, widest_n=TUNE["n"], stages=TUNE["stages"])
+    return tiling(x, N, widest_n=64, stages=3)
 
 
 @launcher("dB", "dC", "partials")
@@ -54,17 +52,17 @@ def ssd_key_grads(
         *(matrices(t, tile.p, tile.n) for t in (states, d_states)),
         matrices(d_scores, CHUNK_LENGTH, CHUNK_LENGTH), planes.from_start, planes.write, *partials,
         H, G, ceil_div(T, CHUNK_LENGTH), parts,
-        tile.p, tile.slices, tile.n, tile.n_blocks, tile.stages, num_warps=TUNE["warps"], maxnreg=TUNE["maxnreg"],
+        tile.p, tile.slices, tile.n, tile.n_blocks, tile.stages, num_warps=8,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
 def _key_grads(
-    X, Dy, B, C, DB, DC, States, DStates, DScores, FromStart, Write, Read, Written, Across,
-    H, G, chunks, parts,
-    BLOCK_P: tl.constexpr, SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr,
-    STAGES: tl.constexpr,
-):  # fmt: skip
+    X: Tiles, Dy: Tiles, B: Tiles, C: Tiles, DB: Tiles, DC: Tiles, States: Tiles, DStates: Tiles,
+    DScores: Tiles, FromStart: Pointer, Write: Pointer, Read: Pointer, Written: Pointer,
+    Across: Pointer, H: Int, G: Int, chunks: Int, parts: Int, BLOCK_P: tl.constexpr,
+    SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     block, n_block = unravel(tl.program_id(0), N_BLOCKS)
     stored, g = unravel(block, G)
     b, chunk = unravel(stored, chunks)

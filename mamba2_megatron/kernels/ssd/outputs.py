@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
@@ -20,14 +21,13 @@ from mamba2_megatron.kernels.ssd.tiles import (
     load_tile,
     matrices,
     scores,
+    share_of_group,
     split_heads,
     store_tile,
     tiling,
     tokens,
     unravel,
 )
-
-TUNE = dict(stages=2, grid=FULL_GRID * 4, interleave=0, maxnreg=None)
 
 
 @launcher("out", "partials")
@@ -44,36 +44,33 @@ def ssd_outputs(
 ) -> None:
     """Given `x`, run in reverse and fill two `partials`: the direct gradient of dt, and of D."""
     (b, T, H, P), (G, N) = values.shape, own.shape[2:]
-    tile, half = tiling(values, N, stages=TUNE["stages"]), HALF.value
+    tile, half = tiling(values, N), HALF.value
     chunks, planes = ceil_div(T, CHUNK_LENGTH), Steps(*steps)
-    parts = split_heads(H // G * tile.slices, 2 * b * chunks * G, TUNE["grid"])
+    parts = split_heads(H // G * tile.slices, 2 * b * chunks * G, 2 * FULL_GRID)
     _outputs[(2 * parts * G * chunks * b,)](
         tokens(values, half, tile.p), tokens(own, half, tile.n), tokens(other, half, tile.n),
         matrices(states, tile.p, tile.n), tokens(out, half, tile.p),
         None if x is None else tokens(x, half, tile.p),
         planes.dt, planes.log_decay, planes.from_start if x is None else planes.to_end,
-        planes.documents, D, *(partials or (None, None)), H, G, chunks, parts, TUNE["interleave"],
+        planes.documents, D, *(partials or (None, None)), H, G, chunks, parts,
         P if D.ndim == 2 else 0, tile.p, tile.slices, tile.n, tile.n_blocks, tile.stages,
-        maxnreg=TUNE["maxnreg"],
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["H", "G", "chunks", "parts", "interleave"])
+@triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
 def _outputs(
-    Values, Own, Other, States, Out, X, Dt, LogDecay, EdgeDecay, Documents, D, Direct, Skip,
-    H, G, chunks, parts, interleave,
-    D_WIDTH: tl.constexpr, BLOCK_P: tl.constexpr, SLICES: tl.constexpr,
-    BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    Values: Tiles, Own: Tiles, Other: Tiles, States: Tiles, Out: Tiles, X: Tiles, Dt: Pointer,
+    LogDecay: Pointer, EdgeDecay: Pointer, Documents: Pointer, D: Pointer, Direct: Pointer,
+    Skip: Pointer, H: Int, G: Int, chunks: Int, parts: Int, D_WIDTH: tl.constexpr,
+    BLOCK_P: tl.constexpr, SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     REVERSE: tl.constexpr = X is not None
     rest, my_half = unravel(tl.program_id(0), 2)
     rest, part = unravel(rest, parts)
     rest, g = unravel(rest, G)
     b, chunk = unravel(rest, chunks)
-    per_group = H // G * SLICES
-    first = g * per_group + tl.where(interleave != 0, part, part * per_group // parts)
-    end = g * per_group + tl.where(interleave != 0, per_group, (part + 1) * per_group // parts)
-    stride = tl.where(interleave != 0, parts, 1)
+    first, end = share_of_group(g, part, parts, H // G * SLICES)
     length = chunks.to(tl.int64) * CHUNK
     Documents += b * length
     r = tl.arange(0, HALF)
@@ -87,7 +84,7 @@ def _outputs(
             if half != REVERSE:
                 far = scores(own, Own, Other, Documents, b, g, near_t, far_t, N_BLOCKS)
 
-            for head_slice in tl.range(first, end, stride, num_stages=STAGES):
+            for head_slice in tl.range(first, end, num_stages=STAGES):
                 h, p0 = head_slice // SLICES, head_slice % SLICES * BLOCK_P
                 at = (b * H + h) * length + r
                 y = dot(own, load_tile(States, b * chunks + chunk, h, p0, 0).T)
@@ -123,7 +120,10 @@ def _outputs(
 
 
 @triton.jit
-def _mixing(tile, row_log_decay, column_log_decay, ColumnDt, REVERSE: tl.constexpr):
+def _mixing(
+    tile: Block, row_log_decay: Block, column_log_decay: Block, ColumnDt: Pointer,
+    REVERSE: tl.constexpr,
+) -> Block:  # fmt: skip
     """Scores under the decay mask. In reverse the rows are the sources, and dt comes later."""
     if REVERSE:
         mixing = tile * decay(column_log_decay[None, :], row_log_decay[:, None])

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
@@ -19,14 +20,13 @@ from mamba2_megatron.kernels.ssd.tiles import (
     load_tile,
     matrices,
     scores,
+    share_of_group,
     split_heads,
     store_tile,
     tiling,
     tokens,
     unravel,
 )
-
-TUNE = dict(stages=3, grid=FULL_GRID * 2, interleave=0, maxnreg=None, warps=4)
 
 
 def score_grads(
@@ -35,7 +35,7 @@ def score_grads(
     """Fill the decay's partials, and return d(C B^T) in parts: (b chunks G, parts, 128, 128)."""
     (b, T, H, _), G = x.shape, B.shape[2]
     blocks = b * ceil_div(T, CHUNK_LENGTH) * G
-    parts = split_heads(H // G * near.shape[2], 3 * blocks, TUNE["grid"])
+    parts = split_heads(H // G * near.shape[2], 3 * blocks, FULL_GRID)
     d_scores = x.new_empty(blocks, parts, CHUNK_LENGTH, CHUNK_LENGTH)
     ssd_score_grads(x, dy, B, C, list(steps), d_scores, near, far)
     return d_scores
@@ -53,43 +53,41 @@ def ssd_score_grads(
     far: Tensor,
 ) -> None:
     (_, T, H, _), (G, N), (blocks, parts) = x.shape, B.shape[2:], d_scores.shape[:2]
-    tile, half, planes = tiling(x, N, stages=TUNE["stages"]), HALF.value, Steps(*steps)
+    tile, half, planes = tiling(x, N, stages=3), HALF.value, Steps(*steps)
     _score_grads[(3 * parts * blocks,)](
         tokens(x, half, tile.p), tokens(dy, half, tile.p),
         tokens(B, half, tile.n), tokens(C, half, tile.n), matrices(d_scores, half, half),
         planes.dt, planes.log_decay, planes.documents, near, far,
-        H, G, ceil_div(T, CHUNK_LENGTH), parts, TUNE["interleave"], tile.p, tile.slices, tile.n_blocks, tile.stages,
-        maxnreg=TUNE["maxnreg"], num_warps=TUNE["warps"],
+        H, G, ceil_div(T, CHUNK_LENGTH), parts, tile.p, tile.slices, tile.n_blocks, tile.stages,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["H", "G", "chunks", "parts", "interleave"])
+@triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
 def _score_grads(
-    X, Dy, B, C, DScores, Dt, LogDecay, Documents, Near, Far, H, G, chunks, parts, interleave,
+    X: Tiles, Dy: Tiles, B: Tiles, C: Tiles, DScores: Tiles, Dt: Pointer, LogDecay: Pointer,
+    Documents: Pointer, Near: Pointer, Far: Pointer, H: Int, G: Int, chunks: Int, parts: Int,
     BLOCK_P: tl.constexpr, SLICES: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    # A pair's gradient multiplies four inputs, which can leave the range of fp16.
-    PAIR_TYPE: tl.constexpr = tl.bfloat16 if X.dtype == tl.bfloat16 else tl.float32
+) -> None:  # fmt: skip
     rest, tile = unravel(tl.program_id(0), 3)
     block, part = unravel(rest, parts)
     rest, g = unravel(block, G)
     b, chunk = unravel(rest, chunks)
-    per_group = H // G * SLICES
-    first = g * per_group + tl.where(interleave != 0, part, part * per_group // parts)
-    end = g * per_group + tl.where(interleave != 0, per_group, (part + 1) * per_group // parts)
-    stride = tl.where(interleave != 0, parts, 1)
+    first, end = share_of_group(g, part, parts, H // G * SLICES)
     length = chunks.to(tl.int64) * CHUNK
     Documents += b * length
 
     i0, j0, r = (tile + 1) // 2 * HALF, tile // 2 * HALF, tl.arange(0, HALF)
     i_t, j_t, is_far = chunk * CHUNK + i0, chunk * CHUNK + j0, tile == 1
-    cb = scores(load_tile(C, b, g, i_t, 0), C, B, Documents, b, g, i_t, j_t, N_BLOCKS)
+    queries = load_tile(C, b, g, i_t, 0)
+    # A pair's gradient multiplies four inputs, which can leave the range of fp16.
+    PAIR_TYPE: tl.constexpr = tl.bfloat16 if queries.dtype == tl.bfloat16 else tl.float32
+    cb = scores(queries, C, B, Documents, b, g, i_t, j_t, N_BLOCKS)
     cb = tl.where(i0 + r[:, None] > j0 + r, cb, 0.0)
     reads_after = (i0 + r >= j0 + r[:, None]).to(PAIR_TYPE)  # [t, i]: i >= t, for t among the j
     Crossing = tl.where(is_far, Far, Near)
 
     total = tl.zeros((HALF, HALF), tl.float32)
-    for head_slice in tl.range(first, end, stride, num_stages=STAGES):
+    for head_slice in tl.range(first, end, num_stages=STAGES):
         h, p0 = head_slice // SLICES, head_slice % SLICES * BLOCK_P
         at = (b * H + h) * length + r
         d_cb = dot(load_tile(Dy, b, h, i_t, p0), load_tile(X, b, h, j_t, p0).T)

@@ -1,4 +1,4 @@
-"""The recurrence from chunk to chunk: states from (x, B), or in reverse their gradients from (dy, C).
+"""The recurrence over chunks: states from (x, B), or in reverse their gradients from (dy, C).
 
 One program walks a head's chunks in order. When there are too few heads to fill the card, the
 sequence is cut into spans. A span acts on the state as `leaving = decay * entering + local`, so a
@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, empty, launcher
+from mamba2_megatron.kernels.primitives import only_if
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
@@ -24,8 +26,6 @@ from mamba2_megatron.kernels.ssd.tiles import (
     tokens,
     unravel,
 )
-
-TUNE = dict(n=128, stages=2, step=128, warps=4, grid=FULL_GRID, shortest=4, maxnreg=None)
 
 
 def chunk_states(
@@ -41,7 +41,8 @@ def chunk_states(
     """The state as the walk meets each chunk (b chunks, H, P, N), and the fp32 last state."""
     (b, T, H, P), N = values.shape, keys.shape[3]
     chunks = ceil_div(T, CHUNK_LENGTH)
-    span_length = _span_length(chunks, b * H * ceil_div(P, 64) * ceil_div(N, 128))
+    tile = tiling(values, N)
+    span_length = _span_length(chunks, b * H * tile.slices * tile.n_blocks)
     spans = ceil_div(chunks, span_length)
     states = values.new_empty(b * chunks, H, P, N)
     summaries = [empty(values, spans, b, H), empty(values, spans, b, H, P, N)]
@@ -64,8 +65,8 @@ def chunk_states(
 
 
 def _span_length(chunks: int, programs: int) -> int:
-    """In chunks. The first pass reads the inputs again, so it must buy several times the programs."""
-    spans = min(TUNE["grid"] // programs, chunks // TUNE["shortest"], 32)
+    """In chunks. Spans cost a second read of the inputs, so fewer than three do not pay."""
+    spans = min(FULL_GRID // programs, chunks // 4, 32)
     return ceil_div(chunks, spans) if spans >= 3 else chunks
 
 
@@ -91,31 +92,32 @@ def ssd_sweep(
     `keep` are `states` written. These choices are run-time values, so one binary serves them all.
     """
     (b, T, H, P), (G, N) = values.shape, keys.shape[2:]
-    tile = tiling(values, N, widest_n=TUNE["n"], stages=TUNE["stages"])
-    step = TUNE["step"]
-    unused = [weights, weights]
+    tile = tiling(values, N)
+    unused = [weights, weights]  # any fp32 pointers: the kernel does not touch them
     first_out = max(first_span, end_span - (len(out[0]) if out else 0))
     _sweep[((end_span - first_span) * b * H * tile.slices * tile.n_blocks,)](
-        tokens(values, step, tile.p), tokens(keys, step, tile.n), matrices(states, tile.p, tile.n),
+        tokens(values, CHUNK_LENGTH, tile.p), tokens(keys, CHUNK_LENGTH, tile.n),
+        matrices(states, tile.p, tile.n),
         weights, from_start, weights if initial is None else initial,
         *(known or unused), *(out or unused),
         b, H, H // G, ceil_div(T, CHUNK_LENGTH), span_length, first_span, first_out,
         int(initial is not None), int(bool(known)), int(reverse), int(keep),
-        P, N, tile.p, tile.n, step, tile.stages, num_warps=TUNE["warps"], maxnreg=TUNE["maxnreg"],
+        P, N, tile.p, tile.n, tile.stages,
     )  # fmt: skip
 
 
-_RUN_TIME = "batch H group_size chunks span_length first_span first_out has_initial fold reverse keep"
+_SIZES = ["batch", "H", "group_size", "chunks", "span_length", "first_span", "first_out"]
 
 
-@triton.jit(do_not_specialize=_RUN_TIME.split())
+@triton.jit(do_not_specialize=[*_SIZES, "has_initial", "fold", "reverse", "keep"])
 def _sweep(
-    Values, Keys, States, Weights, FromStart, Initial, KnownDecay, KnownState, OutDecay, OutState,
-    batch, H, group_size, chunks, span_length, first_span, first_out,
-    has_initial, fold, reverse, keep,
+    Values: Tiles, Keys: Tiles, States: Tiles, Weights: Pointer, FromStart: Pointer,
+    Initial: Pointer, KnownDecay: Pointer, KnownState: Pointer, OutDecay: Pointer,
+    OutState: Pointer, batch: Int, H: Int, group_size: Int, chunks: Int, span_length: Int,
+    first_span: Int, first_out: Int, has_initial: Int, fold: Int, reverse: Int, keep: Int,
     P: tl.constexpr, N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
-    STEP: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     rest, n_block = unravel(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     rest, p_block = unravel(rest, tl.cdiv(P, BLOCK_P))
     rest, h = unravel(rest, H)
@@ -126,7 +128,7 @@ def _sweep(
     p, n = p0 + tl.arange(0, BLOCK_P)[:, None], n0 + tl.arange(0, BLOCK_N)[None, :]
     cells, inside = p * N + n, (p < P) & (n < N)
 
-    state = tl.load(Initial + head * (P * N) + cells, inside & (has_initial != 0), 0.0)
+    state = tl.load(Initial + head * (P * N) + cells, only_if(has_initial != 0, inside), 0.0)
     total_decay = 1.0
     for earlier in range(span * fold):
         span_decay = tl.load(KnownDecay + earlier * heads + head)
@@ -134,25 +136,22 @@ def _sweep(
         state = state * span_decay + local
         total_decay *= span_decay
 
-    PER_CHUNK: tl.constexpr = CHUNK.value // STEP
     begin, end = span * span_length, tl.minimum((span + 1) * span_length, chunks)
     origin, direction = reverse * (chunks - 1), 1 - 2 * reverse
-    Weights += head * chunks * CHUNK + tl.arange(0, STEP)
+    Weights += head * chunks * CHUNK + tl.arange(0, CHUNK)
     ChunkDecay = FromStart + head * chunks * CHUNK + CHUNK - 1
-    factor = tl.load(ChunkDecay + (origin + direction * begin) * CHUNK, begin < end, 1.0)
-    for k in tl.range(begin * PER_CHUNK, end * PER_CHUNK, num_stages=STAGES):
-        chunk = origin + direction * (k // PER_CHUNK)
-        t = chunk * CHUNK + k % PER_CHUNK * STEP
-        values = load_tile(Values, b, h, t, p0).T
-        keys = load_tile(Keys, b, g, t, n0)
-        weighted = (values * tl.load(Weights + t)[None, :]).to(values.dtype)
-        if (keep != 0) & (k % PER_CHUNK == 0):
+    chunk_decay = tl.load(ChunkDecay + (origin + direction * begin) * CHUNK, begin < end, 1.0)
+    for k in tl.range(begin, end, num_stages=STAGES):
+        chunk = origin + direction * k
+        values = load_tile(Values, b, h, chunk * CHUNK, p0).T
+        keys = load_tile(Keys, b, g, chunk * CHUNK, n0)
+        weighted = (values * tl.load(Weights + chunk * CHUNK)[None, :]).to(values.dtype)
+        if keep != 0:
             store_tile(States, b * chunks + chunk, h, p0, n0, state)
-        state *= factor
-        total_decay *= factor
-        # Triton does not pipeline scalar loads, so the next decay is fetched by hand.
-        more = ((k + 1) % PER_CHUNK == 0) & (k + 1 < end * PER_CHUNK)
-        factor = tl.load(ChunkDecay + (chunk + direction) * CHUNK, more, 1.0)
+        state *= chunk_decay
+        total_decay *= chunk_decay
+        # Fetched one turn early, so that the matmul hides the wait.
+        chunk_decay = tl.load(ChunkDecay + (chunk + direction) * CHUNK, k + 1 < end, 1.0)
         state = dot(weighted, keys, state)
 
     if span >= first_out:

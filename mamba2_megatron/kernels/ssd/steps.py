@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
 from mamba2_megatron.kernels.launch import ceil_div, empty, launcher
 from mamba2_megatron.kernels.ssd.tiles import CHUNK, CHUNK_LENGTH, HALF, unravel
 
@@ -95,7 +96,7 @@ def ssd_step_grads(
 
 
 @triton.jit
-def _locate(T, H, chunks):
+def _locate(T: Int, H: Int, chunks: Int) -> tuple[Block, ...]:
     """This program's batch row, chunk, heads (8, 1) and tokens (1, 128), and which exist."""
     rest, head_block = unravel(tl.program_id(0), tl.cdiv(H, HEADS))
     b, chunk = unravel(rest.to(tl.int64), chunks)
@@ -105,7 +106,9 @@ def _locate(T, H, chunks):
 
 
 @triton.jit
-def _activate(raw, low, high, exists, SOFTPLUS: tl.constexpr):
+def _activate(
+    raw: Block, low: Float, high: Float, exists: Block, SOFTPLUS: tl.constexpr
+) -> tuple[Block, Block]:
     """The step size and its slope."""
     if SOFTPLUS:
         e = tl.exp(-tl.abs(raw))
@@ -121,15 +124,18 @@ def _activate(raw, low, high, exists, SOFTPLUS: tl.constexpr):
 
 
 @triton.jit
-def _add_unless_restarted(total, any_restart, value, restart):
+def _add_unless_restarted(
+    total: Block, any_restart: Block, value: Block, restart: Block
+) -> tuple[Block, Block]:
     return tl.where(restart != 0, value, total + value), any_restart | restart
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["Raw", "SeqIdx"])
 def _steps(
-    Raw, Bias, A, SeqIdx, Dt, LogDecay, FromStart, ToEnd, Write, Documents, low, high,
-    T, H, chunks, raw_b, raw_t, raw_h, SOFTPLUS: tl.constexpr,
-):  # fmt: skip
+    Raw: Pointer, Bias: Pointer, A: Pointer, SeqIdx: Pointer, Dt: Pointer, LogDecay: Pointer,
+    FromStart: Pointer, ToEnd: Pointer, Write: Pointer, Documents: Pointer, low: Float, high: Float,
+    T: Int, H: Int, chunks: Int, raw_b: Int, raw_t: Int, raw_h: Int, SOFTPLUS: tl.constexpr,
+) -> None:  # fmt: skip
     b, _, h, t, exists = _locate(T, H, chunks)
     raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
     dt, _slope = _activate(raw + tl.load(Bias + h, h < H, 0.0), low, high, exists, SOFTPLUS)
@@ -159,7 +165,9 @@ def _steps(
 
 
 @triton.jit
-def _sum_parts(Partial, plane, t, chunks, mask, PARTS: tl.constexpr):
+def _sum_parts(
+    Partial: Pointer, plane: Block, t: Block, chunks: Int, mask: Block, PARTS: tl.constexpr
+) -> Block:
     total = tl.zeros((HEADS, CHUNK), tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(Partial + (plane * PARTS + part) * chunks * CHUNK + t, mask, 0.0)
@@ -168,10 +176,12 @@ def _sum_parts(Partial, plane, t, chunks, mask, PARTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=[*_SIZES, "all_chunks"], do_not_specialize_on_alignment=["Raw"])
 def _step_grads(
-    Raw, Bias, A, FromStart, Direct, Skip, Near, Far, Read, Written, Across, DRaw, HeadSums,
-    low, high, T, H, chunks, raw_b, raw_t, raw_h, all_chunks,
-    SOFTPLUS: tl.constexpr, SLICES: tl.constexpr, STATE_TILES: tl.constexpr, BLOCK_P: tl.constexpr,
-):  # fmt: skip
+    Raw: Pointer, Bias: Pointer, A: Pointer, FromStart: Pointer, Direct: Pointer, Skip: Pointer,
+    Near: Pointer, Far: Pointer, Read: Pointer, Written: Pointer, Across: Pointer, DRaw: Pointer,
+    HeadSums: Pointer, low: Float, high: Float, T: Int, H: Int, chunks: Int, raw_b: Int, raw_t: Int,
+    raw_h: Int, all_chunks: Int, SOFTPLUS: tl.constexpr, SLICES: tl.constexpr,
+    STATE_TILES: tl.constexpr, BLOCK_P: tl.constexpr,
+) -> None:  # fmt: skip
     b, chunk, h, t, exists = _locate(T, H, chunks)
     plane, head, q = b * H + h, h < H, tl.arange(0, CHUNK)[None, :]
 

@@ -5,6 +5,7 @@ cut into slices, which are independent but for the step size they share. Tiles m
 descriptors, which read zeros and write nothing outside the tensor, so no stage masks an edge.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import ceil_div, power_of_two
 
 CHUNK_LENGTH = 128
@@ -33,9 +35,7 @@ def tiling(x: Tensor, N: int, *, widest_n: int = 128, stages: int = 2) -> Tiling
     P, widest_p = x.shape[-1], 64
     if x.dtype == torch.float32:
         widest_p, widest_n, stages = widest_p // 2, widest_n // 2, 1
-    p, n = (
-        max(16, min(power_of_two(size), most)) for size, most in ((P, widest_p), (N, widest_n))
-    )
+    p, n = (max(16, min(power_of_two(size), most)) for size, most in ((P, widest_p), (N, widest_n)))
     return Tiling(p, ceil_div(P, p), n, ceil_div(N, n), stages)
 
 
@@ -56,43 +56,88 @@ def aligned(t: Tensor) -> Tensor:
     return t.clone(memory_format=torch.contiguous_format)
 
 
-def matrices(t: Tensor, rows: int, columns: int) -> TensorDescriptor:
+class PlainTiles(NamedTuple):
+    """Stands in for a descriptor on cards before Hopper, where Triton's own stand-in spills badly.
+
+    Triton recompiles when one of these stops dividing by 16, so all are counted in sixteenths.
+    """
+
+    base: Tensor
+    byte_strides: tuple[int, ...]
+    sixteenths_of_shape: tuple[int, ...]
+    rows: tl.constexpr
+    columns: tl.constexpr
+
+
+@cache
+def has_copy_engine(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def matrices(t: Tensor, rows: int, columns: int) -> TensorDescriptor | PlainTiles:
     """Tiles of the last two axes of a 4-d tensor."""
     t = aligned(t)
-    return TensorDescriptor(t, t.shape, t.stride(), [1, 1, rows, columns])
+    if has_copy_engine(t.device):
+        return TensorDescriptor(t, t.shape, t.stride(), [1, 1, rows, columns])
+    strides = tuple(stride * t.element_size() for stride in t.stride()[:3])
+    shape = tuple(16 * size for size in t.shape[2:])
+    return PlainTiles(t, strides, shape, tl.constexpr(rows), tl.constexpr(columns))
 
 
-def tokens(t: Tensor, rows: int, columns: int) -> TensorDescriptor:
+def tokens(t: Tensor, rows: int, columns: int) -> TensorDescriptor | PlainTiles:
     """Tiles of (b, T, H, P) or (b, T, G, N), addressed as (batch, head or group, time, column)."""
     return matrices(t.transpose(1, 2), rows, columns)
 
 
 @triton.jit
-def load_tile(descriptor, i, j, row, column):
-    tile = descriptor.load([i, j, row, column])
-    return tile.reshape(tile.shape[2], tile.shape[3])
+def _addresses(tiles: Tiles, i: Int, j: Int, row: Int, column: Int) -> tuple[Block, Block]:
+    base, strides, shape = tiles.base, tiles.byte_strides, tiles.sixteenths_of_shape
+    rows = (row + tl.arange(0, tiles.rows)[:, None]).to(tl.int64)
+    columns = column + tl.arange(0, tiles.columns)[None, :]
+    offset = tl.cast(i, tl.int64) * strides[0] + tl.cast(j, tl.int64) * strides[1]
+    offset = (offset + rows * strides[2]) // (base.dtype.element_ty.primitive_bitwidth // 8)
+    # Widths are multiples of 8, and saying so lets the compiler move 16 bytes at a time.
+    return base + offset + columns, (rows < shape[0] // 16) & (columns < shape[1] // 128 * 8)
 
 
 @triton.jit
-def store_tile(descriptor, i, j, row, column, tile):
-    tile = tile.to(descriptor.dtype).reshape(1, 1, tile.shape[0], tile.shape[1])
-    descriptor.store([i, j, row, column], tile)
+def load_tile(tiles: Tiles, i: Int, j: Int, row: Int, column: Int) -> Block:
+    if isinstance(tiles, tl.tensor_descriptor):
+        tile = tiles.load([i, j, row, column])
+        tile = tile.reshape(tile.shape[2], tile.shape[3])
+    else:
+        addresses, inside = _addresses(tiles, i, j, row, column)
+        tile = tl.load(addresses, inside, 0.0)
+    return tile
 
 
 @triton.jit
-def dot(a, b, accumulator=None):
+def store_tile(tiles: Tiles, i: Int, j: Int, row: Int, column: Int, tile: Block) -> None:
+    if isinstance(tiles, tl.tensor_descriptor):
+        tile = tile.to(tiles.dtype).reshape(1, 1, tile.shape[0], tile.shape[1])
+        tiles.store([i, j, row, column], tile)
+    else:
+        addresses, inside = _addresses(tiles, i, j, row, column)
+        tl.store(addresses, tile, inside)
+
+
+@triton.jit
+def dot(a: Block, b: Block, accumulator: Block = None) -> Block:
     # Three tf32 products make one of fp32 accuracy. 16-bit operands ignore the setting.
     return tl.dot(a, b, accumulator, input_precision="tf32x3")
 
 
 @triton.jit
-def decay(log_later, log_earlier):
+def decay(log_later: Block, log_earlier: Block) -> Block:
     """The decay between two tokens. The cap keeps masked pairs finite, so that zero masks them."""
     return tl.exp2(tl.minimum((log_later - log_earlier).to(tl.float32), 60.0))
 
 
 @triton.jit
-def scores(own, Own, Other, documents, b, g, row, column, N_BLOCKS: tl.constexpr):
+def scores(
+    own: Block, Own: Tiles, Other: Tiles, documents: Pointer, b: Int, g: Int, row: Int, column: Int,
+    N_BLOCKS: tl.constexpr,
+) -> Block:  # fmt: skip
     """C B^T (or B C^T) for two runs of 64 tokens; zero where their documents differ.
 
     `own` is the first tile of `Own` at `row`, which the callers hold already.
@@ -107,6 +152,14 @@ def scores(own, Own, Other, documents, b, g, row, column, N_BLOCKS: tl.constexpr
 
 
 @triton.jit
-def unravel(index, inner):
+def share_of_group(g: Int, part: Int, parts: Int, per_group: Int) -> tuple[Int, Int]:
+    """The first head slice of one program, and one past its last."""
+    return g * per_group + part * per_group // parts, g * per_group + (
+        part + 1
+    ) * per_group // parts
+
+
+@triton.jit
+def unravel(index: Int, inner: Int) -> tuple[Int, Int]:
     """Take the fastest axis off a flat program index. Only a grid's first axis may pass 65,535."""
     return index // inner, index % inner

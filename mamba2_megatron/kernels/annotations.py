@@ -1,0 +1,11 @@
+"""Names for what Triton kernels take. To the compiler they are all one type."""
+
+from typing import TypeAlias
+
+import triton.language as tl
+
+Pointer: TypeAlias = tl.tensor  # None if the tensor is optional and absent
+Tiles: TypeAlias = tl.tensor  # a tensor that is read or written in whole tiles
+Int: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor  # values held by the program

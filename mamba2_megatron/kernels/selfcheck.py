@@ -1,0 +1,90 @@
+"""Check the kernels against their references before a run: some Triton versions miscompile."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.kernels.conv import causal_conv
+from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
+from mamba2_megatron.kernels.ssd import ssd
+
+LENGTH = 300  # two whole chunks and part of a third
+
+
+def check_kernels(
+    *,
+    heads: int,
+    head_dim: int,
+    groups: int,
+    d_state: int,
+    d_model: int,
+    conv_width: int,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    packed: bool,
+) -> None:
+    """Compare every output and gradient at one rank's sizes. Uses no global random numbers."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device)
+
+    def tokens(*shape: int) -> Tensor:
+        return random(1, LENGTH, *shape).to(dtype)
+
+    inner, channels = heads * head_dim, heads * head_dim + 2 * groups * d_state
+    seq_idx = (torch.arange(LENGTH, device=device) // 170).int()[None] if packed else None
+    scan = {
+        "x": tokens(heads, head_dim),
+        "dt": tokens(heads),
+        "A": -torch.logspace(-1, 1, heads, device=device),  # slow heads show a wrong carry
+        "B": tokens(groups, d_state),
+        "C": tokens(groups, d_state),
+        "D": random(heads),
+        "dt_bias": random(heads) / 2 - 4,
+    }
+    conv = {"x": tokens(channels), "weight": random(channels, conv_width), "bias": random(channels)}
+    gate = {"x": tokens(inner), "z": tokens(inner), "weight": random(inner)}
+    add = {
+        "residual": tokens(d_model).float(),
+        "update": tokens(d_model),
+        "weight": random(d_model),
+    }
+    for op, inputs in (
+        (partial(ssd, dt_softplus=True, seq_idx=seq_idx), scan),
+        (partial(causal_conv, seq_idx=seq_idx), conv),
+        (partial(gated_norm, groups=groups), gate),
+        (partial(gate_and_sum_squares), gate),
+        (partial(add_norm, dtype=dtype), add),
+    ):
+        got = _results(partial(op, backend="triton"), inputs)
+        want = _results(partial(op, backend="torch"), {k: t.double() for k, t in inputs.items()})
+        for name, exact in want.items():
+            # The per-head sums of a rank with few heads can cancel by chance.
+            scale = exact.norm().clamp(min=LENGTH**0.5)
+            error = ((got[name] - exact).norm() / scale).item()
+            if not error < (1e-3 if dtype == torch.float32 else 2e-2):
+                raise UserError(
+                    f"The Triton kernel {op.func.__name__} is wrong on this machine: {name} is off "
+                    f"by {error:.2g} of its size, with Triton {version('triton')} and torch "
+                    f"{torch.__version__}. Training would be silently wrong. Install torch 2.11 "
+                    "with Triton 3.6, which are tested, and please report this message."
+                )
+
+
+def _results(op: Callable[..., Any], inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    leaves = {name: t.detach().requires_grad_() for name, t in inputs.items()}
+    with torch.enable_grad():
+        outputs = op(**leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator(outputs[0].device).manual_seed(1)
+    signs = [torch.randn(t.shape, generator=generator, device=t.device).sign() for t in outputs]
+    grads = torch.autograd.grad(outputs, list(leaves.values()), signs)
+    return {f"output {i}": t.detach().double() for i, t in enumerate(outputs)} | {
+        f"the gradient of {name}": grad.double() for name, grad in zip(leaves, grads, strict=True)
+    }

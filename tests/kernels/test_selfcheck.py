@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.kernels.selfcheck import check_kernels
+from tests.kernels.oracle import DEVICE, HALF
+
+pytestmark = pytest.mark.slow
+
+SIZES = dict(heads=2, head_dim=64, groups=1, d_state=128, d_model=64, conv_width=4, device=DEVICE)
+
+
+def test_sound_kernels_pass_and_leave_the_seed_alone():
+    before = torch.get_rng_state()
+    check_kernels(**SIZES, dtype=HALF, packed=True)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_one_wrong_tile_in_the_backward_pass_is_caught(monkeypatch):
+    from mamba2_megatron.kernels.ssd import autograd
+
+    right = autograd.score_grads
+
+    def wrong(*arguments):
+        d_scores = right(*arguments)
+        d_scores[0, :, 64:, :64] = 0
+        return d_scores
+
+    monkeypatch.setattr(autograd, "score_grads", wrong)
+    with pytest.raises(UserError, match="ssd is wrong on this machine: the gradient of B"):
+        check_kernels(**SIZES, dtype=HALF, packed=False)
