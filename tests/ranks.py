@@ -22,8 +22,8 @@ class Ranks:
     processes, after they have printed their stacks, and the next job starts new ones.
     """
 
-    def __init__(self, backend="gloo", timeout=240):
-        self.backend, self.timeout = backend, timeout
+    def __init__(self, backend="gloo", timeout=240, env=()):
+        self.backend, self.timeout, self.env = backend, timeout, env
         self.workers = []
         # Workers are forked from one process that has imported torch, and has not touched CUDA.
         self.context = multiprocessing.get_context("forkserver")
@@ -35,7 +35,7 @@ class Ranks:
         while len(self.workers) < n:
             ours, theirs = self.context.Pipe()
             process = self.context.Process(
-                target=_serve, args=(theirs, len(self.workers), self.backend), daemon=True
+                target=_serve, args=(theirs, len(self.workers), self.backend, self.env), daemon=True
             )
             process.start()
             theirs.close()
@@ -75,8 +75,9 @@ class Ranks:
         self.close()
 
 
-def _serve(pipe, rank, backend):
+def _serve(pipe, rank, backend, env):
     torch.set_num_threads(1)
+    os.environ.update(env)
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if backend == "nccl":
         # NCCL refuses two ranks on one card, unless they seem to be on different hosts.

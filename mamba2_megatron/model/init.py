@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,31 +10,35 @@ from torch import Tensor, nn
 from mamba2_megatron.parallel.stored import Fill, Stored, by_parameter
 from mamba2_megatron.parallel.tensor import TensorParallel
 
+# Each fills `out`. Layers bind the rest with `partial`, which unlike a closure can be pickled.
+Random = torch.Generator | None
 
-def ones(out: Tensor, generator: torch.Generator | None) -> Tensor:
+
+def ones(out: Tensor, random: Random) -> Tensor:
     return out.fill_(1)
 
 
-def normal(std: float) -> Fill:
-    return lambda out, generator: out.normal_(0, std, generator=generator)
+def normal(out: Tensor, random: Random, *, std: float) -> Tensor:
+    return out.normal_(0, std, generator=random)
 
 
-def uniform(bound: float) -> Fill:
-    return lambda out, generator: out.uniform_(-bound, bound, generator=generator)
+def uniform(out: Tensor, random: Random, *, bound: float) -> Tensor:
+    return out.uniform_(-bound, bound, generator=random)
 
 
-def log_of_uniform(low: float, high: float) -> Fill:
-    return lambda out, generator: out.uniform_(low, high, generator=generator).log_()
+def log_of_uniform(out: Tensor, random: Random, *, between: tuple[float, float]) -> Tensor:
+    return out.uniform_(*between, generator=random).log_()
 
 
-def step_bias(low: float, high: float, floor: float) -> Fill:
+def step_bias(out: Tensor, random: Random, *, low: float, high: float, floor: float) -> Tensor:
     """A bias whose softplus is log-uniform between `low` and `high`."""
+    step = out.uniform_(math.log(low), math.log(high), generator=random).exp_()
+    return step.clamp_(min=floor).expm1_().log_()
 
-    def fill(out: Tensor, generator: torch.Generator | None) -> Tensor:
-        step = out.uniform_(math.log(low), math.log(high), generator=generator).exp_()
-        return step.clamp_(min=floor).expm1_().log_()
 
-    return fill
+def by_fan_in(fan_in: int) -> Fill:
+    """torch's default for linear maps and convolutions."""
+    return partial(uniform, bound=fan_in**-0.5)
 
 
 def stacked(
@@ -60,20 +65,21 @@ def stacked(
 def input_projection(
     rows: dict[str, int], d_model: int, shared: Collection[str] = ()
 ) -> list[Stored]:
-    return stacked("in_proj.weight", rows, (d_model,), uniform(d_model**-0.5), shared)
+    return stacked("in_proj.weight", rows, (d_model,), by_fan_in(d_model), shared)
 
 
 def output_projection(d_model: int, d_inner: int, residual_branches: int) -> Stored:
-    fill = uniform((d_inner * residual_branches) ** -0.5)
+    fill = by_fan_in(d_inner * residual_branches)
     return Stored("out_proj.weight", (d_model, d_inner), fill, split=1)
 
 
 def convolution(
     rows: dict[str, int], width: int, shared: Collection[str], bound: float | None = None
 ) -> list[Stored]:
+    taps = by_fan_in(width) if bound is None else partial(uniform, bound=bound)
     return [
-        *stacked("conv1d.weight", rows, (1, width), uniform(bound or width**-0.5), shared),
-        *stacked("conv1d.bias", rows, (), uniform(width**-0.5), shared),
+        *stacked("conv1d.weight", rows, (1, width), taps, shared),
+        *stacked("conv1d.bias", rows, (), by_fan_in(width), shared),
     ]
 
 

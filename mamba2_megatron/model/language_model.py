@@ -1,6 +1,7 @@
 """The language model: an embedding, the layers of the pattern, a norm and an output projection."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -42,14 +43,13 @@ class LanguageModel(nn.Module):
             self.norm_f = AddNorm(config, tp)
             self.lm_head = None if config.tie_embeddings else Projection(d, V // tp.size)
 
-        self.stored = [Stored("embedding.weight", (V, d), init.normal(0.02), may_pad=True)]
+        fill = partial(init.normal, std=0.02)
+        self.stored = [Stored("embedding.weight", (V, d), fill, may_pad=True)]
         for index, block in enumerate(blocks):
             self.stored += [part.under(f"layers.{index}") for part in block.stored]
         self.stored.append(self.norm_f.stored.under("norm_f"))
         if not config.tie_embeddings:
-            self.stored.append(
-                Stored("lm_head.weight", (V, d), init.uniform(d**-0.5), may_pad=True)
-            )
+            self.stored.append(Stored("lm_head.weight", (V, d), init.by_fan_in(d), may_pad=True))
 
         if device.type != "meta":
             self.to_empty(device=device)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,13 +66,14 @@ class Mamba2(nn.Module):
 
         shared = ("B", "C") if self.shares_group else ()
         convolved = {"x": d_inner, "B": ngroups * d_state, "C": ngroups * d_state}
-        step_bias = init.step_bias(dt_min, dt_max, dt_init_floor)
+        step_bias = partial(init.step_bias, low=dt_min, high=dt_max, floor=dt_init_floor)
+        log_rate = partial(init.log_of_uniform, between=A_init_range)
         in_proj = init.input_projection({"z": d_inner, **convolved, "dt": heads}, d_model, shared)
         self.stored = [
             *(replace(part, may_pad=True) for part in in_proj),
             *init.convolution(convolved, d_conv, shared, conv_init),
             Stored("dt_bias", (heads,), step_bias, weight_decay=False),
-            Stored("A_log", (heads,), init.log_of_uniform(*A_init_range), weight_decay=False),
+            Stored("A_log", (heads,), log_rate, weight_decay=False),
             Stored("D", (heads,), init.ones, weight_decay=False),
             Stored("norm.weight", (d_inner,), init.ones),
             init.output_projection(d_model, d_inner, residual_branches),

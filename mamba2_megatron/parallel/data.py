@@ -67,13 +67,13 @@ class ShardedWeights(Weights):
         self._passes_left = dict.fromkeys(self.bundles, micro_batches)
         self._running: Bundle | None = None
         self._running_backward = False
-        for master in self.masters.values():
-            master.grad = None  # FSDP would add to it
         for bundle in (*self.whole_step, *list(self.layers.values())[:1]):
             self._prefetch(bundle)
         for bundle in self.whole_step:
             self._gather(bundle)
         if micro_batches:
+            for master in self.masters.values():
+                master.grad = None  # FSDP would add to it
             for bundle in self.bundles if self.keep_gathered else self.whole_step:
                 bundle.zero_gradients()
 

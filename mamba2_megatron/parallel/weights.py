@@ -24,6 +24,8 @@ class Weights:
         tied: the name of a part that the first and the last pipeline rank both hold.
     """
 
+    keep_gathered = True  # every working copy stays in memory
+
     def __init__(
         self,
         model: nn.Module,

@@ -39,7 +39,7 @@ class TrainStep:
     """Builds, shards and initialises the model, and computes its loss and gradients.
 
     Every method is collective. A batch is one data-parallel rank's rows, at their whole length,
-    on the CPU: tokens (n, T + 1), and documents (n, T) or None. Nothing waits for the device.
+    on the CPU: tokens (n, T + 1), and documents (n, T) or None. A step never waits for the device.
 
     Args:
         seq_len: used only to balance the pipeline stages.

@@ -20,7 +20,7 @@ HYBRID = ModelConfig(
     vocab_size=104,
     d_model=32,
     d_state=8,
-    head_dim=16,
+    head_dim=8,
     attn_head_dim=8,
     attn_kv_heads=2,
     attn_conv=4,
@@ -141,7 +141,9 @@ def errors(model, reports, expected):
     found = {}
     for key in ("loss", "norm"):
         assert all(report[key] == reports[0][key] for report in reports), f"ranks differ in {key}"
-        found[key] = max(abs(a / b - 1) for a, b in zip(reports[0][key], expected[key], strict=True))
+        found[key] = max(
+            abs(a / b - 1) for a, b in zip(reports[0][key], expected[key], strict=True)
+        )
     for key in ("gradients", "weights"):
         ours = join(model, [report[key] for report in reports])
         for name, theirs in join(model, [expected[key]]).items():

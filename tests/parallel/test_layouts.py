@@ -1,7 +1,9 @@
 """Every layout is the one-process run: the loss, the gradient norm and each gradient."""
 
 import random
+from contextlib import ExitStack
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +30,7 @@ TRIPLES = ["tp=2 cp=2 pp=2", "dp=2 tp=2 sp=1 cp=2", "dp=2 tp=2 pp=2", "dp=2 cp=2
 VARIANTS = [
     "cp=4",
     "cp=3 seq_len=33",
-    "cp=8",  # more ranks than heads, or than rows of some weights
+    "cp=8",  # more ranks than attention heads
     "cp=2 seq_len=288",  # several chunks a rank
     "cp=2 packed=0",
     "pp=4",
@@ -75,8 +77,9 @@ def test_recomputation_on_each_axis(ranks, layout, recompute):
         ("tp=2", {"n_groups": 4}),
         ("tp=4 sp=1", {"n_groups": 4, "attn_kv_heads": 4}),
         ("tp=4", {"attn_kv_heads": 1}),
-        ("tp=2 pp=2", {"tie_embeddings": False, "mlp": "relu2", "rotary_fraction": 0}),
+        ("tp=2 pp=2", {"tie_embeddings": False, "mlp": "relu2", "attn_conv": 0}),
         ("cp=2", {"attn_heads": 3, "attn_kv_heads": 1, "rotary_fraction": 1}),
+        ("tp=2 dp=4", {"head_dim": 16}),  # some ranks hold no row of A_log
         ("pp=2 dp=2", {"vocab_size": 2048}),  # the last stage is the output projection alone
     ],
     ids=str,
@@ -109,6 +112,23 @@ def test_bf16_stays_near_fp32(ranks, layout):
     run = Run(precision="bf16").on(layout)
     reports = ranks.run(run.world_size, train, run)
     assert_as_accurate(run.model, reports, train(run.on("dp=1")), train(Run()))
+
+
+def train_on_triton(run):
+    with ExitStack() as stack:
+        for op in ("ssd", "conv", "norm", "cross_entropy"):
+            stack.enter_context(mock.patch(f"mamba2_megatron.kernels.{op}.use_triton"))
+        return train(run)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.parametrize("layout", ["cp=2 recompute=full", "tp=2 sp=1 recompute=selective"])
+def test_the_triton_kernels_fit_the_layouts(ranks, layout):
+    model = replace(HYBRID, pattern="M*", head_dim=16, d_state=16)
+    run = Run(model, global_batch=4, micro_batch=4, seq_len=16)
+    reports = ranks.run(2, train_on_triton, run.on(layout))
+    assert_same_run(model, reports, train(run), tolerance=1e-4)
 
 
 def initialise_over_nans(run):

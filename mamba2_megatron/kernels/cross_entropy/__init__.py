@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mamba2_megatron.kernels.backend import Backend, use_triton
+from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.cross_entropy import reference
 
 
@@ -23,6 +23,8 @@ def cross_entropy(
         normaliser: (n,) the log-sum-exp over the whole vocabulary; by default, over `logits`.
         gradient_scale: if given, `logits` is overwritten by this multiple of the loss's gradient.
     """
+    n = len(logits)
+    check_shapes("cross_entropy", targets=(targets, (n,)), normaliser=(normaliser, (n,)))
     if use_triton("cross_entropy", backend, logits):
         from mamba2_megatron.kernels.cross_entropy import rows
 

@@ -5,11 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mamba2_megatron.kernels.annotations import Float, Int, Pointer
+from mamba2_megatron.kernels.launch import empty, power_of_two
+
 BLOCK, WARPS = 8192, 16
 
 
 @triton.jit
-def _row_logsumexp(row, V: tl.constexpr, BLOCK: tl.constexpr):
+def _row_logsumexp(row: Pointer, V: tl.constexpr, BLOCK: tl.constexpr) -> Float:
     largest = -float("inf")
     total = 0.0
     for start in range(0, V, BLOCK):
@@ -22,22 +25,24 @@ def _row_logsumexp(row, V: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _logsumexp_kernel(logits, out, stride, V: tl.constexpr, BLOCK: tl.constexpr):
+def _logsumexp_kernel(
+    logits: Pointer, out: Pointer, stride: Int, V: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     tl.store(out + token, _row_logsumexp(logits + token * stride, V, BLOCK))
 
 
 @triton.jit
 def _cross_entropy_kernel(
-    logits,
-    targets,
-    normalisers,
-    losses,
-    stride,
-    scale,
+    logits: Pointer,
+    targets: Pointer,
+    normalisers: Pointer,
+    losses: Pointer,
+    stride: Int,
+    scale: Float,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     row = logits + token * stride
     if normalisers is None:
@@ -61,12 +66,12 @@ def _launch_options(logits: Tensor) -> dict[str, int]:
     if logits.stride(1) != 1:
         raise ValueError("each row of logits must be contiguous")
     V = logits.shape[1]
-    block = min(BLOCK, triton.next_power_of_2(V))
+    block = min(BLOCK, power_of_two(V))
     return {"V": V, "BLOCK": block, "num_warps": max(1, WARPS * block // BLOCK)}
 
 
 def logsumexp(logits: Tensor) -> Tensor:
-    out = logits.new_empty(len(logits), dtype=torch.float32)
+    out = empty(logits, len(logits))
     with torch.cuda.device_of(logits):
         _logsumexp_kernel[(len(logits),)](logits, out, logits.stride(0), **_launch_options(logits))
     return out
@@ -75,7 +80,7 @@ def logsumexp(logits: Tensor) -> Tensor:
 def cross_entropy(
     logits: Tensor, targets: Tensor, normaliser: Tensor | None, gradient_scale: float | None
 ) -> Tensor:
-    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    losses = empty(logits, len(logits))
     with torch.cuda.device_of(logits):
         _cross_entropy_kernel[(len(logits),)](
             logits,

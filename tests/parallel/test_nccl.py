@@ -1,0 +1,82 @@
+"""Each axis on NCCL ranks that share one card, in bf16 on the Triton kernels.
+
+This shows that the layouts are right and do not deadlock. It says nothing of speed.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from mamba2_megatron.config.model import ModelConfig
+from tests.parallel.jobs import Run, assert_as_accurate, train
+from tests.ranks import Ranks
+
+# The real head and state sizes, which the kernels' own tests compile too.
+MODEL = ModelConfig("M*-M", d_model=128, attn_heads=4, attn_kv_heads=2, attn_conv=4, mlp_width=256)
+RUN = Run(MODEL, seq_len=320, global_batch=4, micro_batch=1, precision="bf16")
+
+LAYOUTS = [
+    "tp=2 cp=2 pp=2",
+    "dp=2",
+    "tp=2",
+    "tp=2 sp=1",
+    "cp=2",
+    "pp=2",
+    "pp=2 interleave=2 cp=2 keep_gathered=0 recompute=full",
+    "dp=4 shard_within=2",
+]
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return train(replace(RUN, precision="fp32"))
+
+
+@pytest.fixture(scope="module")
+def on_nccl(tmp_path_factory):
+    """The first job has eight processes compile into one empty Triton cache."""
+    env = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    with Ranks("nccl", timeout=80, env=env) as ranks:
+        ranks.start(8)
+
+        @cache
+        def results(job, layout):
+            if not ranks.workers:
+                pytest.fail("an earlier job failed or deadlocked, and its ranks were killed")
+            run = replace(RUN, device="cuda").on(layout)
+            found = ranks.run(run.world_size, job, run)
+            ranks.timeout = 45  # only the first job imports, and compiles everything
+            return found
+
+        yield results
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_on_nccl_is_as_accurate_as_one_process(on_nccl, exact, layout):
+    assert_as_accurate(MODEL, on_nccl(train, layout), on_nccl(train, "dp=1")[0], exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[-2]])
+def test_the_same_on_gloo(ranks, exact, layout):
+    run = RUN.on(layout)
+    assert_as_accurate(MODEL, ranks.run(run.world_size, train, run), train(RUN), exact)
+
+
+def step_with_waits_forbidden(run):
+    step = run.build()
+    step.forward_backward(*run.share(0, step.mesh))
+    torch.cuda.set_sync_debug_mode("error")
+    step.forward_backward(*run.share(1, step.mesh))
+    norm = step.gradient_norm()
+    torch.cuda.set_sync_debug_mode("default")
+    return norm.item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["dp=1", "cp=2"])
+def test_a_step_never_waits_for_the_gpu(on_nccl, layout):
+    assert min(on_nccl(step_with_waits_forbidden, layout)) > 0

@@ -1,0 +1,154 @@
+"""Run one rank of a large job on one device, and report its memory and compute time as JSON.
+
+The other ranks are torch's fake process group, whose collectives return at once and move nothing.
+So the time has no communication in it, and the loss means nothing.
+
+    python tools/simulate_rank.py --gpus 512 model=hybrid_8b parallel.tp=4 parallel.sp=true
+"""
+
+import argparse
+import gc
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from mamba2_megatron.config.load import load_config
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.size import flops_per_token
+from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.training.optimizer import Optimizer
+from mamba2_megatron.training.step import TrainStep
+
+
+def simulate(config: Config, gpus: int, rank: int, repeats: int) -> dict[str, Any]:
+    config = config.for_ranks(gpus)
+    if config.parallel.pp > 1:
+        raise UserError("torch's pipeline schedules do not run under the fake process group.")
+    if not 0 <= rank < gpus:
+        raise UserError(f"--rank must be from 0 to {gpus - 1}, not {rank}.")
+    dist.init_process_group("fake", rank=rank, world_size=gpus, store=FakeStore())
+    try:
+        return {"gpus": gpus, "rank": rank, **measure(config, repeats)}
+    finally:
+        dist.destroy_process_group()
+
+
+def measure(config: Config, repeats: int) -> dict[str, Any]:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda:0" if on_gpu else "cpu")
+    gc.collect()
+    if on_gpu:
+        torch.cuda.set_device(device)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    train, length = config.train, config.data.seq_len
+    precision = train.precision.replace("auto", "bf16" if on_gpu else "fp32")
+    mesh = Mesh(config.parallel, device.type)
+    assert train.micro_batch is not None
+    step = TrainStep(
+        config.model,
+        mesh,
+        device,
+        seq_len=length,
+        micro_batch=train.micro_batch,
+        seed=None,
+        precision=precision,
+        recompute=train.recompute,
+    )
+    step.load(lambda part: part.fill(torch.empty(part.shape, device=device), None))
+    optimizer = Optimizer(step.parameters, step.no_weight_decay, config.optim)
+    rows = train.global_batch // mesh.dp_size
+    tokens = torch.randint(config.model.vocab_size, (rows, length + 1))
+    documents = None
+    if config.data.reset_at_documents:
+        documents = (torch.rand(rows, length) < 1 / 1000).cumsum(1)  # of 1,000 tokens on average
+
+    def seconds(work: Callable[[], object]) -> float:
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() - start
+
+    def update() -> None:
+        optimizer.step(0.0, step.gradient_norm(), skip=torch.zeros((), device=device))
+
+    # The first pass compiles. Fake reductions leave junk in the gradients, so the update is last.
+    _, *times = (
+        seconds(lambda: step.forward_backward(tokens, documents)) for _ in range(1 + repeats)
+    )
+    compute = statistics.median(times)
+    flops = flops_per_token(config.model, length) * config.tokens_per_step / mesh.world_size
+    return {
+        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+        "torch": torch.__version__,
+        "parallel": asdict(config.parallel) | {"dp": mesh.dp_size},
+        "kept_gathered": step.weights.keep_gathered,
+        "seq_len": length,
+        "micro_batch": train.micro_batch,
+        "micro_batches": rows // train.micro_batch,
+        "precision": precision,
+        "recompute": train.recompute,
+        "forward_backward_s": compute,
+        "forward_backward_each_s": times,
+        "model_tflops": flops / compute / 1e12,
+        "first_update_s": seconds(update),
+        "peak_allocated_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+        "peak_reserved_gib": torch.cuda.max_memory_reserved() / 2**30 if on_gpu else None,
+    }
+
+
+def without_cp(config: Config) -> Config:
+    """The same tokens on each rank, as whole sequences: dp takes the ranks that cp had."""
+    cp = config.parallel.cp
+    return replace(
+        config,
+        parallel=replace(config.parallel, cp=1),
+        data=replace(config.data, seq_len=config.data.seq_len // cp),
+        train=replace(config.train, global_batch=config.train.global_batch * cp),
+    )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("overrides", nargs="*", help="as for m2m train")
+    parser.add_argument("--gpus", type=int, required=True, help="ranks in the whole job")
+    parser.add_argument("--rank", type=int, default=0, help="the one to run")
+    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument(
+        "--compare-cp", action="store_true", help="also time the same local length with no CP"
+    )
+    parser.add_argument("--output", type=Path, help="write the JSON here too")
+    args = parser.parse_intermixed_args(arguments)
+    if args.repeats < 1 or args.gpus < 1:
+        parser.error("--gpus and --repeats must be 1 or more")
+
+    config = load_config(args.overrides).for_ranks(args.gpus)
+    report = {"overrides": args.overrides, **simulate(config, args.gpus, args.rank, args.repeats)}
+    if args.compare_cp:
+        plain = simulate(without_cp(config), args.gpus, args.rank, args.repeats)
+        report["without_cp"] = plain
+        report["cp_time_ratio"] = report["forward_backward_s"] / plain["forward_backward_s"]
+    text = json.dumps(report, indent=2)
+    print(text)
+    if args.output:
+        args.output.write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(str(error))
