@@ -1,7 +1,7 @@
 """Time the data path, and print JSON.
 
 python tools/time_data.py read FOLDER                      a sparse stand-in for the Pile
-python tools/time_data.py prepare FILE.jsonl TOKENIZER N   against the bare tokenizer, N workers
+python tools/time_data.py prepare FILE.jsonl TOKENIZER N   m2m prepare with N workers
 """
 
 import argparse
@@ -13,9 +13,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+
+from mamba2_megatron.data.prepare.encode import Encoder
+from mamba2_megatron.data.prepare.inputs import find_inputs
+from mamba2_megatron.data.prepare.options import Options
+from mamba2_megatron.data.prepare.rows import read_blocks
+from mamba2_megatron.data.token_files import open_corpus
+from mamba2_megatron.data.tokenizer import load_tokenizer
 
 
 def time_reading(folder: Path, documents: int = 210_000_000, length: int = 1429) -> dict:
@@ -61,9 +69,7 @@ def time_reading(folder: Path, documents: int = 210_000_000, length: int = 1429)
 
 
 def time_preparing(source: Path, tokenizer: str, workers: int) -> dict:
-    """The whole command, start-up included, against one thread that only tokenises."""
-    from mamba2_megatron.data.token_files import open_corpus
-
+    """The whole command, start-up included."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "mamba2_megatron", "prepare", str(source)]
         command += ["--output", f"{scratch}/out", "--tokenizer", tokenizer, f"--workers={workers}"]
@@ -73,22 +79,28 @@ def time_preparing(source: Path, tokenizer: str, workers: int) -> dict:
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         corpus = open_corpus(f"{scratch}/out")
 
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    assert corpus.tokenizer is not None
-    bare_seconds = 0.0
-    with source.open("rb") as file:
-        while lines := file.readlines(1 << 18):
-            texts = [json.loads(line)["text"] for line in lines]
-            began = time.process_time()
-            corpus.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
-            bare_seconds += time.process_time() - began
     return {
         "tokens": corpus.token_count,
         "wall_s": seconds,
         "cpu_s": usage.ru_utime + usage.ru_stime,
-        "bare_tokenizer_cpu_s": bare_seconds,
         "largest_process_mb": usage.ru_maxrss / 1024,
-    }
+    } | _time_worker(Options([str(source)], Path(), tokenizer))
+
+
+def _time_worker(options: Options) -> dict:
+    """In turns, block by block, so that other load on the machine weighs on both alike."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    encoder = Encoder(load_tokenizer(options.tokenizer), options)
+    whole = bare = 0.0
+    for block in islice(read_blocks(find_inputs(options)[0], options), 100):
+        texts = [json.loads(line)["text"] for _, line in block.rows]
+        began = time.process_time()
+        encoder(block)
+        between = time.process_time()
+        encoder.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+        whole += between - began
+        bare += time.process_time() - between
+    return {"tokenizer_share_of_worker": bare / whole}
 
 
 def _private_megabytes() -> float:

@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> None:
             f"{Path(args.output, 'corpus')}."
         )
     flags = {field.name: getattr(args, field.name) for field in fields(Options)}
-    options = Options(**flags | {"output": as_prefix(args.output)})
+    flags["output"] = as_prefix(args.output)
+    options = Options(**flags)
     for prefix, record in prepare(options).items():
         print(f"{prefix}: {record.tokens:,} tokens in {record.documents:,} documents")
     valid = f" 'data.valid=[{options.output}{VALID}]'" if options.valid_share else ""

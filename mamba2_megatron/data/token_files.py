@@ -83,7 +83,7 @@ def open_corpus(name: str | Path) -> Corpus:
                 f"The parts of {prefix} were prepared from different inputs or options, so text "
                 "may be missing or repeated. Give every job the same command but for --part."
             )
-        tokenizer = records[0] and _read_tokenizer(prefixes[0], records[0])
+        tokenizer = _read_tokenizer(prefixes[0], records[0]) if records[0] else None
     except OSError as error:
         raise UserError(f"Cannot open the token files at {prefix}: {error}") from error
     return Corpus(str(prefix), files, tokenizer)

@@ -103,12 +103,12 @@ def load_tokenizer(name: str, end_token: str | None = None) -> TokenizerRecord:
         end = end["content"]
     if end is None and isinstance(settings.get("eos_token_id"), int):
         end = tokenizer.id_to_token(settings["eos_token_id"])
-    if end is None or tokenizer.token_to_id(end) is None:
+    if end is None or (end_id := tokenizer.token_to_id(end)) is None:
         problem = "names no end token" if end is None else f"has no token {end!r}"
         raise UserError(f"The tokenizer {name} {problem}. Name one of its tokens with --end-token.")
     tokenizer.add_special_tokens([end])
     name = settings.get("prepared_with", name)
-    return TokenizerRecord(name, tokenizer.token_to_id(end), tokenizer.to_str())
+    return TokenizerRecord(name, end_id, tokenizer.to_str())
 
 
 def _download(name: str) -> Path:
@@ -118,9 +118,10 @@ def _download(name: str) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:  # the hub's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"The tokenizer {name} is not a folder, and the hub did not give it: "
-            f"{str(error).strip().partition(chr(10))[0]} Give a hub name such as "
+            f"The tokenizer {name} is not a folder, and the hub did not give it ({reason}). "
+            "Give a hub name such as "
             f"EleutherAI/gpt-neox-20b, a folder that holds tokenizer.json, or {BYTES}."
         ) from error
 

@@ -117,7 +117,7 @@ class _Job:
                     self.output.save(mark)
                     saved_at = time.monotonic()
                 bar.update(bytes_before[i] + block.bytes_read - bar.n)
-            bar.update(bar.total - bar.n)
+            bar.update(bytes_before[-1] - bar.n)
         self.output.save(mark)
         return bad_rows
 
