@@ -51,16 +51,19 @@ class Attention(nn.Module):
         q, k, v = span.to_whole_sequences(q, k, v)
         if self.rotary_dim:
             # Scores depend only on distances, so positions need not restart at each document.
-            q, k = rotate(q, k, self.rotary_dim, self.rotary_base)
-        y = span.to_span(attend(q, k, v, span.documents), heads)
-        return self.tp.leave(self.out_proj(y.flatten(2)))
+            q, k = rotate(q, k, span.start, self.rotary_dim, self.rotary_base)
+        y = attend(q, k, v, span.documents) if span.cache is None else span.cache(q, k, v)
+        return self.tp.leave(self.out_proj(span.to_span(y, heads).flatten(2)))
 
 
-def rotate(q: Tensor, k: Tensor, rotary_dim: int, base: float) -> tuple[Tensor, Tensor]:
+def rotate(
+    q: Tensor, k: Tensor, start: int | Tensor, rotary_dim: int, base: float
+) -> tuple[Tensor, Tensor]:
     """Turn the first `rotary_dim` dimensions of each head, pairing their two halves."""
     wide, half = torch.promote_types(q.dtype, torch.float32), rotary_dim // 2
     frequencies = base ** -(torch.arange(half, device=q.device, dtype=wide) / half)
-    angles = torch.arange(q.shape[1], device=q.device, dtype=wide)[:, None, None] * frequencies
+    positions = torch.arange(q.shape[1], device=q.device, dtype=wide) + start
+    angles = positions[:, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()  # (T, 1, half)
 
     def turn(x: Tensor) -> Tensor:

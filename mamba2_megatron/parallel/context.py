@@ -7,6 +7,7 @@ Every rank runs the same transfers in the same order, forward, backward and when
 The first rank receives zeros rather than taking another path, so their graphs cannot differ.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,9 @@ class Span:
     seq_idx: Tensor | None = None
     carried: Tensor | None = None  # (b,) how many tokens of document 0 lie before this span
     documents: Documents | None = None
+    # When decoding: the first token's position, and what attends q to k, v and the earlier keys.
+    start: int | Tensor = 0
+    cache: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     @classmethod
     def of(

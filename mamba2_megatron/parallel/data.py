@@ -35,6 +35,8 @@ class _Root(nn.Module):
 
 
 class ShardedWeights(Weights):
+    """Gathers and reduces each layer's bundle as the passes reach it."""
+
     def _allocate_masters(self) -> None:
         assert self.mesh.fsdp is not None
         self._fsdp: dict[Bundle, Any] = {}  # the same modules, as FSDP's class
@@ -46,8 +48,8 @@ class ShardedWeights(Weights):
         self._root.to_empty(device=self.device)
 
         self.keep_gathered = self._should_keep_gathered()
-        self._gathered_masters: dict[Bundle, list[nn.Parameter]] = {}
-        self._arriving: dict[Bundle, Any] = {}
+        self._gathered_masters: dict[Bundle, list[nn.Parameter]] = {}  # FSDP reduces their .grad
+        self._arriving: dict[Bundle, Any] = {}  # gathers under way
 
     def _should_keep_gathered(self) -> bool:
         if self.mesh.config.keep_gathered is not None:
@@ -63,9 +65,9 @@ class ShardedWeights(Weights):
 
     def begin(self, micro_batches: int) -> None:
         self._step = self._root()
-        self._fresh: set[Bundle] = set()
+        self._fresh: set[Bundle] = set()  # whose working copies hold this step's weights
         self._passes_left = dict.fromkeys(self.bundles, micro_batches)
-        self._running: Bundle | None = None
+        self._running: Bundle | None = None  # the layer whose pass began last
         self._running_backward = False
         for bundle in (*self.whole_step, *list(self.layers.values())[:1]):
             self._prefetch(bundle)
