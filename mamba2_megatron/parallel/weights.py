@@ -121,12 +121,15 @@ class Weights:
 
     def gradient_norm(self) -> Tensor:
         """The norm of the whole model's gradient, with the same bits on every rank."""
-        counted = [self._gradient(name) for name, p in self.parts.items() if self._counts(p)]
+        # The CPU adds in sequence, which in fp32 loses digits on a large matrix.
+        wide = torch.float64 if self.device.type == "cpu" else None
         squares = torch.zeros((), device=self.device)
-        if counted := [gradient for gradient in counted if gradient.numel()]:
-            # The CPU adds in sequence, which in fp32 is off by a thousandth at 100M weights.
-            wide = torch.float64 if self.device.type == "cpu" else None
-            squares += torch.stack(torch._foreach_norm(counted, 2, dtype=wide)).square().sum()
+        for counts in (True, False):
+            names = [name for name, part in self.parts.items() if self._counts(part) == counts]
+            if held := [gradient for gradient in map(self._gradient, names) if gradient.numel()]:
+                # A copy adds nothing, unless it is not finite: then every rank must know.
+                norms = torch.stack(torch._foreach_norm(held, 2, dtype=wide))
+                squares += norms.square().sum() * counts
         if self.mesh.world_size > 1:
             dist.all_reduce(squares)
         return squares.sqrt()

@@ -114,6 +114,18 @@ def test_bf16_stays_near_fp32(ranks, layout):
     assert_as_accurate(run.model, reports, train(run.on("dp=1")), train(Run()))
 
 
+def norm_with_one_bad_copy(run):
+    step = run.build()
+    step.forward_backward(*run.share(0, step.mesh))
+    if step.mesh.rank == 1:
+        local(step.parameters["norm_f.weight"].grad)[0] = torch.inf
+    return step.gradient_norm()
+
+
+def test_every_rank_learns_of_a_gradient_that_is_not_finite_in_one_replica(ranks):
+    assert not any(n.isfinite() for n in ranks.run(2, norm_with_one_bad_copy, Run().on("tp=2")))
+
+
 def train_on_triton(run):
     with ExitStack() as stack:
         for op in ("ssd", "conv", "norm", "cross_entropy"):
