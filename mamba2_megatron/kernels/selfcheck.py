@@ -1,6 +1,7 @@
 """Check the kernels against their references before a run: some Triton versions miscompile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.kernels import backend
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
@@ -63,7 +65,9 @@ def check_kernels(
         (partial(add_norm, dtype=dtype), add),
     ):
         got = _results(partial(op, backend="triton"), inputs)
-        want = _results(partial(op, backend="torch"), {k: t.double() for k, t in inputs.items()})
+        with _unlogged():
+            wide = {name: t.double() for name, t in inputs.items()}
+            want = _results(partial(op, backend="torch"), wide)
         for name, exact in want.items():
             # The per-head sums of a rank with few heads can cancel by chance.
             scale = exact.norm().clamp(min=LENGTH**0.5)
@@ -75,6 +79,16 @@ def check_kernels(
                     f"{torch.__version__}. Training would be silently wrong. Install torch 2.11 "
                     "with Triton 3.6, which are tested, and please report this message."
                 )
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """A line saying that the references run would make users think that training uses them."""
+    before, backend.logger.disabled = backend.logger.disabled, True
+    try:
+        yield
+    finally:
+        backend.logger.disabled = before
 
 
 def _results(op: Callable[..., Any], inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.conv import stages
 from mamba2_megatron.kernels.launch import ceil_div, empty
 
@@ -33,7 +34,7 @@ class CausalConv(torch.autograd.Function):
         y = x.new_empty(x.shape)
         stages.conv_forward(x, weight, bias, history, seq_idx, y, silu)
         ctx.save_for_backward(x, weight, bias, history, seq_idx)
-        ctx.silu = silu
+        ctx.silu, ctx.slot = silu, slot_of(x)
         return y
 
     @staticmethod
@@ -41,7 +42,8 @@ class CausalConv(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, history, seq_idx = ctx.saved_tensors
         (b, T, D), run = x.shape, stages.run_length(x, 128)
-        dx, d_taps = x.new_empty(x.shape), empty(x, b * ceil_div(T, run), stages.TAPS + 1, D)
+        dx = new_gradient(ctx.slot, x)
+        d_taps = empty(x, b * ceil_div(T, run), stages.TAPS + 1, D)
         d_history = None if history is None else torch.empty_like(history)
         stages.conv_backward(
             x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, run, ctx.silu

@@ -65,7 +65,8 @@ def conv_backward(
     (x, x_rows, x_stride), (dy, dy_rows, dy_stride) = _by_rows(x), _by_rows(dy)
     _backward[(len(d_taps) * ceil_div(D, BLOCK_CHANNELS),)](
         x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, T, run, x_rows, dy_rows,
-        x_stride, dy_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, STAGES, num_warps=WARPS,
+        x_stride, dy_stride, dx.stride(1), D, weight.shape[1], silu,
+        BLOCK_CHANNELS, STAGES, num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -155,8 +156,8 @@ def _forward(
 def _backward(
     X: Pointer, Weight: Pointer, Bias: Pointer, History: Pointer, SeqIdx: Pointer, Dy: Pointer,
     Dx: Pointer, DHistory: Pointer, DTaps: Pointer, T: Int, run: Int, x_rows: Int, dy_rows: Int,
-    X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
-    SILU: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, DX_STRIDE: tl.constexpr, D: tl.constexpr,
+    W: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     index, b, start, end, d = _locate(T, run, D, BLOCK)
     X += b * x_rows * X_STRIDE + d
@@ -188,7 +189,7 @@ def _backward(
         dx3 = dx2 + w2 * tl.where(sees2, g, 0.0)
         dx2 = dx1 + w1 * tl.where(sees1, g, 0.0)
         dx1 = w0 * g
-        tl.store(Dx + (b * T + t - 3) * D + d, whole, only_if(t - 3 >= start, d < D))
+        tl.store(Dx + (b * T + t - 3) * DX_STRIDE + d, whole, only_if(t - 3 >= start, d < D))
         if History is not None:
             known = only_if((t < 3) & (t - 3 > -W), d < D)
             tl.store(DHistory + (b * (W - 1) + W - 1 + t - 3) * D + d, whole, known)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.launch import empty
 from mamba2_megatron.kernels.norm.stages import backward_programs, norm_backward, norm_forward
 
@@ -32,20 +33,24 @@ class Gate(torch.autograd.Function):
         want_squares: bool,
     ) -> tuple[Tensor, Tensor | None]:
         y, squares = x.new_empty(x.shape), empty(x, *x.shape[:-1]) if want_squares else None
-        x, z, weight = _rows(x), _rows(z), None if weight is None else weight.contiguous()
-        norm_forward(x, z, None, weight, y, None, squares, groups, eps)
+        weight = None if weight is None else weight.contiguous()
+        norm_forward(_rows(x), _rows(z), None, weight, y, None, squares, groups, eps)
         ctx.save_for_backward(x, z, weight)
         ctx.settings = groups, eps
+        ctx.slots_of_inputs = slot_of(x), slot_of(z)
         return y, squares
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_squares: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, z, weight), (groups, eps) = ctx.saved_tensors, ctx.settings
-        dx, dz = x.new_empty(dy.shape), z.new_empty(dy.shape)
-        shares = None if weight is None else _weight_shares(x, groups)
+        dx, dz = map(new_gradient, ctx.slots_of_inputs, (x, z))
+        shares = None if weight is None else _weight_shares(_rows(x), groups)
         d_squares = None if d_squares is None else d_squares.contiguous()
-        norm_backward(x, z, weight, _rows(dy), None, d_squares, dx, dz, None, shares, groups, eps)
+        norm_backward(
+            _rows(x), _rows(z), weight, _rows(dy), None, d_squares,
+            _rows(dx), _rows(dz), None, shares, groups, eps,
+        )  # fmt: skip
         return dx, dz, None if shares is None else shares.sum(0), None, None, None
 
 
@@ -85,7 +90,7 @@ class AddNorm(torch.autograd.Function):
             _rows(dy),
             d_total,
             None,
-            d_residual,
+            _rows(d_residual),
             None,
             d_update,
             shares,

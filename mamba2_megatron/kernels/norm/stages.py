@@ -80,7 +80,7 @@ def norm_backward(
     stages = 3 if columns * x.element_size() <= 16384 else 1  # while shared memory holds the rows
     _backward[(programs * groups,)](
         *_strided(x), *_strided(z), *_strided(dy), *_strided(d_total), weight, d_squares,
-        dx, dz, d_update, d_weight, rows, programs, eps,
+        *_strided(dx), *_strided(dz), d_update, d_weight, rows, programs, eps,
         groups, width, tile_rows, columns, stages, num_warps=warps,
     )  # fmt: skip
 
@@ -123,9 +123,9 @@ def _forward(
 def _backward(
     X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Dy: Pointer,
     DY_STRIDE: tl.constexpr, DTotal: Pointer, D_TOTAL_STRIDE: tl.constexpr, Weight: Pointer,
-    DSquares: Pointer, Dx: Pointer, Dz: Pointer, DUpdate: Pointer, DWeight: Pointer, rows: Int,
-    programs: Int, eps: Float, GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    DSquares: Pointer, Dx: Pointer, DX_STRIDE: tl.constexpr, Dz: Pointer, DZ_STRIDE: tl.constexpr,
+    DUpdate: Pointer, DWeight: Pointer, rows: Int, programs: Int, eps: Float, GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     program, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
     column = tl.arange(0, COLUMNS)[None, :]
@@ -157,9 +157,9 @@ def _backward(
             d_value += _load(DTotal, D_TOTAL_STRIDE, row, channel, mask)
 
         if Z is not None:
-            tl.store(Dz + at, d_value * by_z, mask)
+            tl.store(Dz + row * DZ_STRIDE + channel, d_value * by_z, mask)
             d_value *= gate
-        tl.store(Dx + at, d_value, mask)
+        tl.store(Dx + row * DX_STRIDE + channel, d_value, mask)
         if DUpdate is not None:
             tl.store(DUpdate + at, d_value, mask)
 

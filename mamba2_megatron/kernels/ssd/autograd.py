@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mamba2_megatron.kernels.activation import swiglu
+from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.launch import empty
-from mamba2_megatron.kernels.norm.autograd import Gate
 from mamba2_megatron.kernels.ssd.key_grads import key_tiling, ssd_key_grads
 from mamba2_megatron.kernels.ssd.outputs import ssd_outputs
 from mamba2_megatron.kernels.ssd.relay import StateRelay
@@ -55,7 +56,7 @@ def triton_ssd(
     if padded:
         y, last = y[..., :P], None if last is None else last[..., :P, :N]
     if z is not None:
-        y = Gate.apply(y.flatten(2), z.flatten(2), None, z.shape[2], None, False)[0].view(z.shape)
+        y = swiglu(y.flatten(2), z.flatten(2), backend="triton").view(z.shape)
     return y, last
 
 
@@ -77,6 +78,7 @@ class _Ssd(torch.autograd.Function):
         want_last: bool,
         relay: StateRelay | None,
     ) -> tuple[Tensor, Tensor | None]:
+        ctx.slots_of_inputs = [slot_of(t) for t in (x, dt, B, C)]
         x, B, C = aligned(x), aligned(B), aligned(C)
         steps = prepare_steps(dt, dt_bias, A, seq_idx, softplus, limit, x.dtype == torch.float32)
         states, last = chunk_states(x, B, steps, initial, relay, reverse=False, want_last=want_last)
@@ -94,7 +96,7 @@ class _Ssd(torch.autograd.Function):
         softplus, limit, has_initial, relay = ctx.settings
         steps, tile, dy = Steps(*planes), key_tiling(x, B.shape[3]), aligned(dy)
         b, H, length = steps.dt.shape
-        dx, d_dt, dB, dC = (t.new_empty(t.shape) for t in (x, dt, B, C))
+        dx, d_dt, dB, dC = map(new_gradient, ctx.slots_of_inputs, (x, dt, B, C))
         direct, skip, near, far = (empty(x, b, H, tile.slices, length) for _ in range(4))
         outside = [empty(x, b, H, tile.slices * tile.n_blocks, length) for _ in range(3)]
         head_sums = empty(x, 3, H, b * length // CHUNK_LENGTH)

@@ -90,7 +90,7 @@ def ssd_step_grads(
     chunks = ceil_div(T, CHUNK_LENGTH)
     _step_grads[(b * chunks * ceil_div(H, HEADS.value),)](
         raw, bias, A, from_start, *partials, d_raw, head_sums, low, high,
-        T, H, chunks, *raw.stride(), b * chunks,
+        T, H, chunks, *raw.stride(), d_raw.stride(1), b * chunks,
         softplus, partials[0].shape[2], partials[-1].shape[2], block_p,
     )  # fmt: skip
 
@@ -174,12 +174,14 @@ def _sum_parts(
     return total
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "all_chunks"], do_not_specialize_on_alignment=["Raw"])
+@triton.jit(
+    do_not_specialize=[*_SIZES, "d_raw_t", "all_chunks"], do_not_specialize_on_alignment=["Raw"]
+)
 def _step_grads(
     Raw: Pointer, Bias: Pointer, A: Pointer, FromStart: Pointer, Direct: Pointer, Skip: Pointer,
     Near: Pointer, Far: Pointer, Read: Pointer, Written: Pointer, Across: Pointer, DRaw: Pointer,
     HeadSums: Pointer, low: Float, high: Float, T: Int, H: Int, chunks: Int, raw_b: Int, raw_t: Int,
-    raw_h: Int, all_chunks: Int, SOFTPLUS: tl.constexpr, SLICES: tl.constexpr,
+    raw_h: Int, d_raw_t: Int, all_chunks: Int, SOFTPLUS: tl.constexpr, SLICES: tl.constexpr,
     STATE_TILES: tl.constexpr, BLOCK_P: tl.constexpr,
 ) -> None:  # fmt: skip
     b, chunk, h, t, exists = _locate(T, H, chunks)
@@ -202,7 +204,7 @@ def _step_grads(
     dt, slope = _activate(raw + tl.load(Bias + h, head, 0.0), low, high, exists, SOFTPLUS)
     d_dt = _sum_parts(Direct, plane, t, chunks, head, SLICES) + d_log_a * tl.load(A + h, head, 0.0)
     d_raw = d_dt * slope
-    tl.store(DRaw + (b * T + t) * H + h, d_raw, exists)
+    tl.store(DRaw + (b * T + t) * d_raw_t + h, d_raw, exists)
 
     skip = _sum_parts(Skip, plane, t, chunks, head, SLICES)
     sums, per_gradient = HeadSums + h * all_chunks + b * chunks + chunk, H * all_chunks
