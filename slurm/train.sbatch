@@ -62,7 +62,7 @@ elif ((crashes < max_crashes)); then
     echo $((crashes + 1)) >"$crash_count"
     echo "Crashed with status $status: requeueing, try $((crashes + 1)) of $max_crashes."
 else
-    echo "Crashed with status $status, after $max_crashes more tries: giving up."
+    echo "Crashed with status $status, and no tries are left: giving up."
     exit "$status"
 fi
 scontrol requeue "$SLURM_JOB_ID"

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from mamba2_megatron.checkpoint.files import sync_folder
+from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint, Manifest
 from mamba2_megatron.config.training import CheckpointConfig
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class CheckpointFolder:
     def prune(self, config: CheckpointConfig) -> None:
         """Call only after publishing a verified checkpoint: as the newest, it always stays."""
         for step in self.steps()[config.keep :] if config.keep else []:
-            if not config.is_milestone(step):
+            if not (config.is_milestone(step) or self._was_saved_as_milestone(step)):
                 _remove(self.of_step(step).rename(self.path / f".step_{step:06d}.expired"))
 
     def set_aside_after(self, step: int, reason: str) -> None:
@@ -60,6 +61,14 @@ class CheckpointFolder:
             for older in self._aside.glob("step_*.unfinished"):
                 _remove(older)
             self._set_aside(path, path.name.removeprefix("."))
+
+    def _was_saved_as_milestone(self, step: int) -> bool:
+        """A resume that forgets checkpoint.keep_every must not cost the earlier milestones."""
+        try:
+            keep_every = Manifest.read(self.of_step(step)).config["checkpoint"]["keep_every"]
+        except DamagedCheckpoint:
+            return False
+        return CheckpointConfig(keep_every=keep_every).is_milestone(step)
 
     def _set_aside(self, path: Path, name: str) -> None:
         self._aside.mkdir(exist_ok=True)

@@ -2,7 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
@@ -47,15 +47,14 @@ class Checkpoint:
         return self.weights.read(name)
 
     def verify(self, team: Team = ALONE, *, with_optimizer: bool = True) -> None:
-        """Check every byte. The ranks share the reading, and all raise the same error."""
+        """Check every byte of this rank's share of the files."""
         files = self.manifest.files
         names = [name for name in files if with_optimizer or not name.startswith("optimizer-")]
         share = sorted(names)[team.rank :: team.size]
         with ThreadPoolExecutor(4) as pool:
-            found = list(pool.map(partial(find_fault, self.path), share, map(files.get, share)))
-        faults = [fault for faults in team.gather("verify", found) for fault in faults if fault]
-        if faults:
-            raise DamagedCheckpoint(self.path, "; ".join(faults[:3]))
+            for fault in pool.map(lambda name: find_fault(self.path, name, files[name]), share):
+                if fault:
+                    raise DamagedCheckpoint(self.path, fault)
 
     def _paths(self, prefix: str) -> list[Path]:
         return [self.path / name for name in self.manifest.files if name.startswith(prefix)]
@@ -66,7 +65,9 @@ def open_checkpoint(source: str | Path, team: Team = ALONE) -> Checkpoint:
 
     This changes nothing on disk.
     """
-    return first_good(_candidates(source), team, with_optimizer=False)
+    # By rank 0's listing, since the run may be saving another even now.
+    paths = team.gather("candidates", [str(path) for path in _candidates(source)])[0]
+    return first_good([Path(path) for path in paths], team, with_optimizer=False)
 
 
 def saved_model_config(source: str | Path) -> ModelConfig:
@@ -89,17 +90,21 @@ def is_run_or_checkpoint(source: str | Path) -> bool:
 
 
 def first_good(paths: list[Path], team: Team, *, with_optimizer: bool = True) -> Checkpoint:
-    faults = []
+    """The same one on every rank."""
+    faults: list[str] = []
     for path in paths:
+        mine = None
         try:
             checkpoint = Checkpoint(path)
             checkpoint.verify(team, with_optimizer=with_optimizer)
         except DamagedCheckpoint as error:
-            faults.append(str(error))
-        else:
-            for fault in faults:
-                logger.warning("%s Using %s instead.", fault, path.name)
-            return checkpoint
+            mine = str(error)
+        if found := [fault for fault in team.gather("verify", mine) if fault]:
+            faults.append(found[0])
+            continue
+        for fault in faults:
+            logger.warning("%s Using %s instead.", fault, path.name)
+        return checkpoint
     raise UserError(
         "\n".join(faults) + "\nThere is no good checkpoint to fall back on, and nothing was "
         "changed. Restore one from a backup, or start a new run in another run.dir."

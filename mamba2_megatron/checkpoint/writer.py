@@ -133,10 +133,15 @@ class CheckpointWriter:
         return files
 
     def _publish(self, manifest: Manifest) -> None:
-        if self._team.rank == 0:
-            manifest.write(self._folder.draft_of_step(manifest.step))
-            self._folder.publish(manifest.step)
-            self._folder.prune(self._config)
+        if self._team.rank != 0:
+            return
+        draft = self._folder.draft_of_step(manifest.step)
+        for name in manifest.files:
+            if not (draft / name).exists():
+                raise OSError(f"it cannot see {name}, so run.dir is not shared by all nodes")
+        manifest.write(draft)
+        self._folder.publish(manifest.step)
+        self._folder.prune(self._config)
 
 
 def _share_to_write(pieces: Mapping[str, Piece], team: Team) -> list[str]:

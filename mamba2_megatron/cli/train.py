@@ -37,11 +37,11 @@ def run(args: argparse.Namespace) -> Exit:
     config = config.for_ranks(launch.size)
     stop = StopRequest()  # before the slow imports, which a signal would otherwise kill
 
-    from mamba2_megatron.checkpoint.reader import open_checkpoint
+    from mamba2_megatron.interop.load import open_source
     from mamba2_megatron.training.start import train
 
     source = config.train.init_from
-    return train(config, launch, stop, partial(open_checkpoint, source) if source else None)
+    return train(config, launch, stop, partial(open_source, source) if source else None)
 
 
 def load_settings(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
@@ -52,9 +52,9 @@ def load_settings(overrides: Sequence[str], config_dir: Path | None = None) -> C
     if config.train.init_from is None:
         return config
 
-    from mamba2_megatron.checkpoint.reader import saved_model_config
+    from mamba2_megatron.interop.load import architecture_of
 
     # Once a run has a checkpoint it no longer needs its source, which may have gone.
     begun = CheckpointFolder(Path(config.run.dir)).steps()
-    architecture = saved_model_config(config.run.dir if begun else config.train.init_from)
+    architecture = architecture_of(config.run.dir if begun else config.train.init_from)
     return load_config(overrides, config_dir, architecture)

@@ -134,8 +134,8 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = (error.missing_cfg_file or "").partition("/")
         return f"There is no {group}={name}. Choose from: {', '.join(error.options)}."
-    while error.__cause__ and isinstance(error, HydraException):
-        error = error.__cause__
+    if isinstance(error, HydraException) and isinstance(error.__context__, OmegaConfBaseException):
+        error = error.__context__
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return _no_such_setting(str(error.full_key))
     if isinstance(error, OmegaConfBaseException):

@@ -43,7 +43,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float, grad_norm: Tensor, skip: Tensor) -> None:
-        """Use up the gradients. Nothing changes if `skip`, a float on the device, is 1."""
+        """Nothing changes if `skip`, a float on the device, is 1."""
         config = self._config
         # The kernel divides each gradient by this as it reads it, so clipping costs no pass.
         divisor = None if config.clip is None else (grad_norm.float() / config.clip).clamp(min=1)
@@ -66,8 +66,6 @@ class Optimizer:
                 eps=config.eps,
                 maximize=False,
             )
-        for parameter in self._parameters.values():
-            parameter.grad = None
 
 
 def _local(tensor: Tensor | None) -> Tensor:

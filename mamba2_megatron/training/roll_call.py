@@ -55,13 +55,15 @@ def _try_collective(
         if device.type == "cuda":
             torch.cuda.set_device(device)
         ones = torch.ones(2**16, device=device)
+        # So long that the watchdog fires first: it leaves stacks.
+        timeout = timedelta(seconds=60 + max(guard.step_timeout, guard.io_timeout))
+        board.store.set_timeout(timeout)
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("torch", board.store),
             rank=board.rank,
             world_size=board.size,
-            # The watchdog should fire first: it leaves stacks.
-            timeout=timedelta(seconds=60 + max(guard.step_timeout, guard.io_timeout)),
+            timeout=timeout,
         )
         dist.all_reduce(ones)
         outcome[0] = None if (ones == board.size).all() else "an all-reduce gave a wrong sum"

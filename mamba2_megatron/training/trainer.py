@@ -40,6 +40,7 @@ class Trainer:
 
     def run(self, stop_request: StopRequest) -> Exit:
         config, job, state = self.config, self.job, self.state
+        job.expect_io()  # the first step compiles
         clock, stop = time.perf_counter(), False
         while state.progress.step < config.last_step and not stop:
             row = self._take_step()
@@ -62,9 +63,7 @@ class Trainer:
 
         job.expect_io()
         state.finish_saving()
-        if state.progress.step < config.train.steps:
-            logger.info("Stopped after step %d.", state.progress.step)
-        return Exit.DONE if state.progress.step >= config.last_step else Exit.INTERRUPTED
+        return self._outcome()
 
     def _take_step(self) -> Row:
         config, progress = self.config, self.state.progress
@@ -84,6 +83,18 @@ class Trainer:
         progress.advance(config.train.global_batch, config.data.seq_len, values[0], bool(values[2]))
         row |= {"samples": progress.samples, "tokens": progress.tokens}
         return row | {"skipped": bool(values[2]), "rollbacks": progress.rollbacks}
+
+    def _outcome(self) -> Exit:
+        config, step = self.config, self.state.progress.step
+        if step < config.train.steps:
+            logger.info("Stopped after step %d.", step)
+        if step >= config.last_step:
+            return Exit.DONE
+        if not config.checkpoint.every:  # so a requeued job would only start all over
+            raise UserError(
+                "The run was interrupted, and with checkpoint.every=0 it saved nothing."
+            )
+        return Exit.INTERRUPTED
 
     def _validation_is_due(self) -> bool:
         step, train = self.state.progress.step, self.config.train

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 # A launcher may kill the survivors of a dead rank without notice, so long waits are recorded early.
 EARLY_DUMP_SECONDS = 15
-# Time for the other ranks' dogs to bark before this process's exit disturbs them.
+# Time for the other ranks to leave their stacks before this process's exit disturbs them.
 GRACE_SECONDS = 3
 
 

@@ -1,8 +1,10 @@
 import hashlib
 import json
 import os
+import re
 import threading
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,12 +31,15 @@ class Saver:
     def __init__(self, run_dir, **settings):
         self.folder, self.weight = CheckpointFolder(run_dir), torch.zeros(3)
         self.tensors = {group: {"w": Piece.of(self.weight)} for group in ("model", "optimizer")}
-        config, extras = CheckpointConfig(**settings), {"tokenizer/tokenizer.json": b"{}"}
-        self.writer = CheckpointWriter(self.folder, config, ALONE, self.tensors, extras)
+        self.config, extras = CheckpointConfig(**settings), {"tokenizer/tokenizer.json": b"{}"}
+        self.writer = CheckpointWriter(self.folder, self.config, ALONE, self.tensors, extras)
 
     def start(self, step):
         self.weight.fill_(step)
-        config = {"model": asdict(ModelConfig(pattern="M" * step))}
+        config = {
+            "model": asdict(ModelConfig(pattern="M" * step)),
+            "checkpoint": asdict(self.config),
+        }
         self.writer.save(Manifest(step, config, {}, {}), self.tensors)
 
     def save(self, *steps):
@@ -84,6 +89,8 @@ def test_retention_keeps_the_newest_the_milestones_and_what_is_not_ours(tmp_path
     saver.save(*range(1, 9))
     names = sorted(path.name.removeprefix("step_00000") for path in saver.folder.path.iterdir())
     assert names == ["1.best", "3", "6", "7", "8"]
+    Saver(tmp_path, keep=1).save(9)  # a resume that forgets the milestones
+    assert saver.folder.steps() == [9, 6, 3]
 
 
 def test_retention_does_not_reach_through_a_link(tmp_path):
@@ -151,3 +158,12 @@ def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
     rewrite_manifest(path, files={"../notes.txt": {"bytes": 0, "sha256": ""}})
     with pytest.raises(DamagedCheckpoint, match="outside"):
         Checkpoint(path)
+
+
+def test_each_guarantee_in_the_manual_names_a_test_that_exists():
+    root = Path(__file__).parents[2]
+    table = (root / "docs/checkpoints.md").read_text().split("| Guarantee |")[1].split("\n\n")[0]
+    sources = "".join(path.read_text() for path in root.glob("tests/*/test_*.py"))
+    tests = " ".join(re.findall(r"def (test_\w+)", sources))
+    names = [name for row in table.splitlines()[2:] for name in row.split("|")[2].split(",")]
+    assert [name for name in names if name.strip(" `") not in tests] == []

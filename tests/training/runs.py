@@ -26,6 +26,7 @@ SMALL = (
     "checkpoint.every=2",
 )
 CPU_ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+GPU_ENV = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 # Forked from a process that has imported torch already, which saves seconds on each launch.
 _context = multiprocessing.get_context("forkserver")
@@ -49,6 +50,7 @@ class Launched:
         for rank in range(ranks):
             place = {"RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1"}
             place |= {"MASTER_PORT": port, "SLURMD_NODENAME": f"node{rank}"}
+            place["NCCL_HOSTID"] = f"node{rank}"  # lets ranks share one card
             args = arguments, env | place, self._log.name, (faults or {}).get(rank)
             self.processes.append(_context.Process(target=_run, args=args, daemon=True))
             self.processes[-1].start()

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.training import faults
-from tests.training.runs import CPU_ENV, assert_same_run, column, train
+from tests.training.runs import CPU_ENV, GPU_ENV, assert_same_run, column, train
 
 # One Mamba-2 shape for both patterns, so that the kernels compile once.
 SHAPE = "model.d_model=256", "model.d_state=128", "model.head_dim=64", "model.attn_head_dim=64"
@@ -16,22 +16,25 @@ RUN = "train.global_batch=4", "train.micro_batch=2", "train.steps=6", "train.val
 @pytest.mark.parametrize(
     ("env", "size"),
     [
-        pytest.param({}, (*SHAPE, "data.seq_len=1024"), marks=pytest.mark.gpu, id="cuda"),
+        pytest.param(GPU_ENV, (*SHAPE, "data.seq_len=1024"), marks=pytest.mark.gpu, id="cuda"),
         pytest.param(CPU_ENV, ("data.seq_len=32",), marks=pytest.mark.slow, id="cpu"),
     ],
 )
 @pytest.mark.parametrize(
-    "model",
+    ("model", "ranks"),
     [
-        pytest.param(["model.pattern=MM"], id="pure"),
-        pytest.param(["model.pattern=M*-", "train.deterministic=true"], id="hybrid"),
+        pytest.param(["model.pattern=MM"], 1, id="pure"),
+        pytest.param(["model.pattern=MM"], 2, id="two_ranks"),
+        pytest.param(["model.pattern=M*-", "train.deterministic=true"], 1, id="hybrid"),
     ],
 )
-def test_bf16_resumes_with_the_same_bits_after_a_skip_and_a_signal(tmp_path, env, size, model):
-    options = {"base": (*size, *model, *RUN, "train.precision=bf16"), "env": env}
+def test_bf16_resumes_with_the_same_bits_after_a_skip_and_a_signal(
+    tmp_path, env, size, model, ranks
+):
+    options = {"base": (*size, *model, *RUN, "train.precision=bf16"), "env": env, "ranks": ranks}
     skip = partial(faults.poison_gradient, {2})
     output = train(tmp_path / "unbroken", faults={0: skip}, **options)
-    assert ("The kernels agree" in output) == (env is not CPU_ENV)
+    assert ("The kernels agree" in output) == (env is GPU_ENV)
     assert column(tmp_path / "unbroken", "skipped") == [False, True, False, False, False, False]
 
     both = partial(faults.several, skip, partial(faults.send_signal, 3, signal.SIGTERM))

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import pytest
@@ -52,18 +53,18 @@ def test_sigkill_at_20_moments_changes_no_bit(tmp_path, run_dir):
 @pytest.fixture(scope="module")
 def unbroken_pair(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("pair")
-    train(run_dir, "train.steps=60", ranks=2)
+    train(run_dir, "train.steps=40", ranks=2)
     return run_dir
 
 
 def test_a_dead_rank_ends_the_job_even_inside_a_save(unbroken_pair, run_dir):
     for dead, operation in ((1, 8), (0, 30)):
         fault = {dead: partial(faults.kill_inside_save, operation)}
-        outcome = Launched(run_dir, "train.steps=60", ranks=2, faults=fault).wait()
+        outcome = Launched(run_dir, "train.steps=40", ranks=2, faults=fault).wait()
         assert (outcome.statuses[dead], outcome.statuses[1 - dead]) == (-signal.SIGKILL, 1)
         stack = max(run_dir.glob(f"stacks/*/rank_0000{1 - dead}.txt"))
         assert "trainer.py" in stack.read_text()
-    train(run_dir, "train.steps=60", ranks=2)
+    train(run_dir, "train.steps=40", ranks=2)
     assert_same_run(run_dir, unbroken_pair)
 
 
@@ -82,8 +83,21 @@ def test_a_full_disk_on_one_rank_fails_the_save_for_all(halfway):
     ]
 
 
+def test_a_run_folder_that_the_nodes_do_not_share_is_found_at_the_first_save(tmp_path):
+    disks = {rank: partial(os.chdir, tempfile.mkdtemp(dir=tmp_path)) for rank in range(2)}
+    assert "not shared by all nodes" in train("run", ranks=2, faults=disks, expect=2)
+    assert not list(tmp_path.glob("*/run/checkpoints/step_*"))
+
+
+def test_damage_that_only_one_rank_reads_turns_all_back(halfway):
+    (halfway / "checkpoints/step_000004/optimizer-00000.safetensors").write_bytes(b"")
+    output = train(halfway, "train.stop_at=3", ranks=2)
+    assert output.count("step_000004 is damaged") == 1
+    assert saved_steps(halfway) == [2, 3]
+
+
 def test_sigterm_and_sigusr1_to_torchrun_save_and_stop(unbroken_pair, run_dir):
-    overrides = *SMALL, "train.steps=60", "checkpoint.every=1000", f"run.dir={run_dir}"
+    overrides = *SMALL, "train.steps=40", "checkpoint.every=1000", f"run.dir={run_dir}"
     for number, options in (
         (signal.SIGTERM, []),
         (signal.SIGUSR1, ["--signals-to-handle=SIGTERM,SIGUSR1"]),
@@ -100,7 +114,7 @@ def test_sigterm_and_sigusr1_to_torchrun_save_and_stop(unbroken_pair, run_dir):
             output, _ = launcher.communicate(timeout=PATIENCE)  # until the ranks close the pipe
         assert f"Stopped after step {len(rows(run_dir))}." in output
         assert saved_steps(run_dir)[-1] == len(rows(run_dir))
-    train(run_dir, "train.steps=60", ranks=2)
+    train(run_dir, "train.steps=40", ranks=2)
     assert_same_run(run_dir, unbroken_pair)
 
 

@@ -164,6 +164,11 @@ def test_a_signal_saves_and_stops(run_dir, number):
     assert saved_steps(run_dir) == [2, 3]
 
 
+def test_an_interrupted_run_that_saves_nothing_does_not_ask_to_be_requeued(run_dir):
+    fault = {0: partial(faults.send_signal, 1, signal.SIGUSR1)}
+    assert "saved nothing" in train(run_dir, "checkpoint.every=0", faults=fault, expect=2)
+
+
 def test_one_checkpoint_alone_resumes_in_a_new_folder(unbroken, run_dir):
     shutil.copytree(unbroken / "checkpoints/step_000006", run_dir / "checkpoints/step_000006")
     train(run_dir)
