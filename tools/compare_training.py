@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from peer import peer_model
 from torch import Tensor, nn
 
 from mamba2_megatron.config.load import load_config
@@ -28,27 +29,11 @@ PEER_FILE = "mamba_ssm.jsonl"
 LAST_STEPS = 20
 
 
-def peer_model(config: Config) -> nn.Module:
-    from mamba_ssm.models.config_mamba import MambaConfig
-    from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
-
-    ours = config.model
-    layer = {"d_state": ours.d_state, "headdim": ours.head_dim, "ngroups": ours.n_groups}
-    settings = MambaConfig(
-        d_model=ours.d_model,
-        n_layer=len(ours.pattern),
-        vocab_size=ours.vocab_size,
-        ssm_cfg={"layer": "Mamba2", **layer},
-    )
-    model = MambaLMHeadModel(settings, device="cuda")
-    model.backbone.load_state_dict(LanguageModel(ours, seed=config.train.seed).state_dict())
-    return model
-
-
 def train_peer(config: Config) -> None:
     if set(config.model.pattern) != {"M"} or config.data.reset_at_documents:
         raise SystemExit("Use a pure Mamba-2 model, without data.reset_at_documents.")
-    model, optim, train = peer_model(config), config.optim, config.train
+    model, optim, train = peer_model(config.model, torch.float32), config.optim, config.train
+    model.backbone.load_state_dict(LanguageModel(config.model, seed=train.seed).state_dict())
     data = TrainingData(config.data, train.seed, config.model.vocab_size)
     exempt = [p for p in model.parameters() if getattr(p, "_no_weight_decay", False)]
     decayed = [p for p in model.parameters() if not getattr(p, "_no_weight_decay", False)]

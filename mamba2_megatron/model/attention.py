@@ -7,6 +7,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.kernels.columns import split_columns
+from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.model import init
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.parallel.context import Documents, Span
@@ -46,7 +48,7 @@ class Attention(nn.Module):
         qkv = self.in_proj(self.tp.enter(u))
         if self.conv1d is not None:
             qkv = span.convolve(qkv, self.conv1d.weight.squeeze(1), self.conv1d.bias, silu=False)
-        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in qkv.split(self.widths, dim=-1))
+        q, k, v = split_columns(qkv, [(w // self.head_dim, self.head_dim) for w in self.widths])
         heads = q.shape[2]
         q, k, v = span.to_whole_sequences(q, k, v)
         if self.rotary_dim:
@@ -63,15 +65,9 @@ def rotate(
     wide, half = torch.promote_types(q.dtype, torch.float32), rotary_dim // 2
     frequencies = base ** -(torch.arange(half, device=q.device, dtype=wide) / half)
     positions = torch.arange(q.shape[1], device=q.device, dtype=wide) + start
-    angles = positions[:, None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()  # (T, 1, half)
-
-    def turn(x: Tensor) -> Tensor:
-        first, second, still = x.split([half, half, x.shape[-1] - rotary_dim], dim=-1)
-        turned = first * cos - second * sin, first * sin + second * cos
-        return torch.cat([*(t.to(x.dtype) for t in turned), still], dim=-1)
-
-    return turn(q), turn(k)
+    angles = positions[:, None] * frequencies  # (T, half)
+    cos, sin = angles.cos(), angles.sin()
+    return rotary(q, cos, sin), rotary(k, cos, sin)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.norm import gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.model import init
@@ -79,8 +80,8 @@ class Mamba2(nn.Module):
             init.output_projection(d_model, d_inner, residual_branches),
         ]
 
-        inner, *self.xBC_widths, H = init.local_rows(self.stored, "in_proj.weight", tp)
-        xBC = sum(self.xBC_widths)
+        inner, *xBC_widths, H = init.local_rows(self.stored, "in_proj.weight", tp)
+        xBC = sum(xBC_widths)
         self.widths = [inner, xBC, H]
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.in_proj = Projection(d_model, sum(self.widths), **factory)
@@ -115,16 +116,17 @@ class Mamba2(nn.Module):
 
     def mix(self, projected: Tensor, span: Span) -> tuple[Tensor, Tensor | None]:
         """Everything between the two projections. A shared group leaves its division undone."""
-        padding = projected.shape[-1] - sum(self.widths)  # the train step aligns the matmul
-        z, xBC, dt, _ = projected.split([*self.widths, padding], dim=-1)
+        inner, convolved, H = self.widths
+        z, xBC, dt = split_columns(projected, [(inner,), (convolved,), (H,)])
         xBC = span.convolve(xBC, self.conv1d.weight.squeeze(1), self.conv1d.bias, silu=True)
-        x, B, C = xBC.split(self.xBC_widths, dim=-1)
+        by_group = self.local_groups, self.d_state
+        x, B, C = split_columns(xBC, [(H, self.headdim), by_group, by_group])
         y = ssd(
-            x.unflatten(-1, (-1, self.headdim)),
+            x,
             dt,
             -self.A_log.to(torch.promote_types(self.A_log.dtype, torch.float32)).exp(),
-            B.unflatten(-1, (-1, self.d_state)),
-            C.unflatten(-1, (-1, self.d_state)),
+            B,
+            C,
             D=self.D,
             dt_bias=self.dt_bias,
             dt_softplus=True,

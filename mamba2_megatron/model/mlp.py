@@ -1,10 +1,11 @@
 """The MLP layer: SwiGLU or squared ReLU."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.kernels.activation import squared_relu, swiglu
+from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.model import init
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.parallel.context import Span
@@ -34,6 +35,5 @@ class Mlp(nn.Module):
 
     def activate(self, hidden: Tensor) -> Tensor:
         if not self.gated:
-            return F.relu(hidden).square()
-        up, gate = hidden.chunk(2, dim=-1)
-        return up * F.silu(gate)
+            return squared_relu(hidden)
+        return swiglu(*split_columns(hidden, [(self.out_proj.in_features,)] * 2))

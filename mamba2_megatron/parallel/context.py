@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from mamba2_megatron.kernels.columns import slot_of
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.parallel.transfer import exchange, to_device
@@ -144,6 +145,7 @@ class _Halo(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, reach: int, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
         ctx.reach, ctx.group = reach, group
+        ctx.slots = [slot_of(x), None]  # the convolution still writes the gradient in place
         return x.detach(), _shift(x[:, -reach:], 1, group)
 
     @staticmethod

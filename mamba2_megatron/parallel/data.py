@@ -11,7 +11,6 @@ DTensor. There are two rhythms:
 Either way the next layer's gather, and the last layer's reduction, overlap with compute.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -79,14 +78,10 @@ class ShardedWeights(Weights):
             for bundle in self.bundles if self.keep_gathered else self.whole_step:
                 bundle.zero_gradients()
 
-    def before_layer(self, index: int, following: int | None) -> None:
+    def before_forward(self, index: int, following: int | None) -> None:
         self._switch_to(index, following)
 
-    def after_layer(self, index: int, preceding: int | None, update: Tensor) -> None:
-        if update.requires_grad:
-            update.register_hook(partial(self._before_backward, index, preceding))
-
-    def _before_backward(self, index: int, preceding: int | None, _gradient: Tensor) -> None:
+    def before_backward(self, index: int, preceding: int | None) -> None:
         self._switch_to(index, preceding)
         self._running_backward = True
         if not self.keep_gathered:

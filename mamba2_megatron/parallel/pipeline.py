@@ -34,7 +34,7 @@ def balance(costs: list[int], stages: int) -> list[range]:
 
 
 class Pipeline:
-    """Runs this rank's stages over the micro-batches of a step. One stage is a plain loop.
+    """Runs this rank's stages over the micro-batches of a step.
 
     Stage s is on pipeline rank s mod pp. Stages pass the fp32 residual.
     """
@@ -50,10 +50,7 @@ class Pipeline:
             connect(self._group, device)
 
     def forward_backward(self, micro_batches: int, residual_shape: tuple[int, ...]) -> None:
-        if self._group is None:
-            for index in range(micro_batches):
-                self._run_stage(0, None, index).sum().backward()
-            return
+        """For two stages or more."""
         key = micro_batches, residual_shape
         if key not in self._schedules:
             self._schedules = {key: self._schedule(*key)}

@@ -82,11 +82,11 @@ class Weights:
             if micro_batches:
                 bundle.zero_gradients()
 
-    def before_layer(self, index: int, following: int | None) -> None:
+    def before_forward(self, index: int, following: int | None) -> None:
         """Layer `index` is about to run forward, and then layer `following`."""
 
-    def after_layer(self, index: int, preceding: int | None, update: Tensor) -> None:
-        """Layer `index` has made `update`. In the backward pass, `preceding` comes next."""
+    def before_backward(self, index: int, preceding: int | None) -> None:
+        """Layer `index` is about to run backward, and then layer `preceding`."""
 
     def end(self, backward: bool) -> None:
         """Finish the step. After a backward pass, every master has its complete gradient."""

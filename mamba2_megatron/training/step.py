@@ -1,13 +1,14 @@
 """The train step: one model and one forward and backward pass, for every layout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.config.model import ATTENTION, ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.projection import Projection
@@ -20,6 +21,7 @@ from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import connect, to_device
 from mamba2_megatron.parallel.weights import Weights
+from mamba2_megatron.training.replay import Recording
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -34,6 +36,18 @@ class _MicroBatch:
     scale: float  # of each token's loss
     losses: Tensor  # (b,) scaled and summed over the span; written by the last stage
 
+    def given(self) -> list[Tensor]:
+        """What differs from one micro-batch to the next, unless attention or ranks need more."""
+        return [t for t in (self.inputs, self.targets, self.span.seq_idx) if t is not None]
+
+    def kind(self) -> tuple[object, ...]:
+        return self.inputs.shape, self.scale, self.span.seq_idx is None
+
+    def clone(self) -> "_MicroBatch":
+        inputs, targets, *seq_idx = (t.clone() for t in self.given())
+        span = Span(seq_idx=seq_idx[0] if seq_idx else None)
+        return replace(self, inputs=inputs, targets=targets, span=span, losses=self.losses.clone())
+
 
 class TrainStep:
     """Builds, shards and initialises the model, and computes its loss and gradients.
@@ -44,6 +58,7 @@ class TrainStep:
     Args:
         seq_len: used only to balance the pipeline stages.
         seed: of the initial weights. With None they are left unset, for the caller to load.
+        cuda_graphs: replay micro-batches where the layout allows. The bits are the same.
 
     Attributes:
         parameters: this rank's fp32 masters by checkpoint name, as DTensors if sharded. Changes
@@ -62,6 +77,7 @@ class TrainStep:
         seed: int | None = 0,
         precision: str = "fp32",
         recompute: str = "none",
+        cuda_graphs: bool = True,
     ) -> None:
         if precision not in DTYPES:
             raise UserError(f"train.precision is {precision!r}. Choose {' or '.join(DTYPES)}.")
@@ -80,7 +96,11 @@ class TrainStep:
             if isinstance(module, Projection):
                 module.accumulate_in_place = True
 
-        self._pipeline = Pipeline(self._run_stage, mesh, device)
+        self._pipeline = Pipeline(
+            lambda stage, x, number: self._run_stage(stage, x, self._micro_batches[number]),
+            mesh,
+            device,
+        )
         runs = balance(layer_flops(config, seq_len), self._pipeline.n_stages)
         # The last cost was the output projection's, which is no layer.
         self.stage_layers = [range(len(config.pattern))[run.start : run.stop] for run in runs]
@@ -88,6 +108,11 @@ class TrainStep:
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
         self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
         self._micro_batches: list[_MicroBatch] = []
+        # A graph holds addresses, so the weights must stay in place. None holds a collective.
+        alone = mesh.world_size == mesh.dp_size and self.weights.keep_gathered
+        self._may_replay = cuda_graphs and device.type == "cuda" and alone
+        self._recording = Recording()
+        self._recorded_batch: _MicroBatch | None = None
         if seed is not None:
             self.load(lambda part: part.initial(seed))
 
@@ -103,7 +128,11 @@ class TrainStep:
         own_tokens = tokens[:, 1:].numel() // self.mesh.config.cp
         losses = self._split(tokens, documents, scale=1 / own_tokens)
         self.weights.begin(len(self._micro_batches))
-        self._pipeline.forward_backward(len(self._micro_batches), self._residual_shape(0))
+        if self.mesh.pp is None:
+            for batch in self._micro_batches:
+                self._run_or_replay(batch)
+        else:
+            self._pipeline.forward_backward(len(self._micro_batches), self._residual_shape(0))
         self.weights.end(backward=True)
         loss = losses.sum()
         if self.mesh.world_size > 1:
@@ -140,21 +169,53 @@ class TrainStep:
             dist.all_reduce(total)
         return total / self.mesh.config.tp
 
-    def _run_stage(self, stage: int, residual: Tensor | None, number: int) -> Tensor:
-        batch, layers = self._micro_batches[number], self.stage_layers[stage]
+    def _run_or_replay(self, batch: _MicroBatch) -> None:
+        """The first micro-batch of a kind runs, the second is recorded, and the rest replay."""
+        fixed = self._recorded_batch
+        # Packed attention launches a grid that depends on the documents.
+        varies = batch.span.documents is not None and ATTENTION in self.model.config.pattern
+        if varies or not self._may_replay:
+            self._run_both_ways(batch)
+        elif fixed is None or fixed.kind() != batch.kind():
+            self._recording, self._recorded_batch = Recording(), batch.clone()
+            self._run_both_ways(batch)
+        else:
+            if not self._recording.is_recorded:
+                self._recording.record(partial(self._run_both_ways, fixed))
+            for target, source in zip(fixed.given(), batch.given(), strict=True):
+                target.copy_(source)
+            self._recording.replay()
+            batch.losses.copy_(fixed.losses)
+
+    def _run_both_ways(self, batch: _MicroBatch) -> None:
+        # A recording can be cut only in the thread that began it.
+        with torch.autograd.set_multithreading_enabled(False):
+            self._run_stage(0, None, batch).sum().backward()
+
+    def _run_stage(self, stage: int, residual: Tensor | None, batch: _MicroBatch) -> Tensor:
+        layers = self.stage_layers[stage]
         if residual is None:
             residual = self.model.embed(batch.inputs)
         update = None
         for index in layers:
-            self.weights.before_layer(index, index + 1 if index + 1 in layers else None)
+            following, preceding = (i if i in layers else None for i in (index + 1, index - 1))
+            self._tell_weights(self.weights.before_forward, index, following)
             residual, update = self.model.layers[index](residual, update, batch.span)
-            self.weights.after_layer(index, index - 1 if index - 1 in layers else None, update)
+            if update.requires_grad:
+                tell = partial(self._tell_weights, self.weights.before_backward, index, preceding)
+                update.register_hook(tell)
         if stage < len(self.stage_layers) - 1:
             assert update is not None  # only the last stage can be without layers
             return residual + update
         losses = self.model.losses(residual, update, batch.targets, batch.scale)
         torch.sum(losses.detach(), dim=1, out=batch.losses)
         return losses
+
+    def _tell_weights(
+        self, event: Callable[[int, int | None], None], layer: int, then: int | None, *_: Tensor
+    ) -> None:
+        if self.mesh.fsdp is not None:  # only sharded weights listen, and each call cuts a graph
+            self._recording.on_host(partial(event, layer, then))
 
     def _own_weights(self, dtype: torch.dtype) -> Weights:
         model, stages = self.model, self._pipeline.stages

@@ -13,8 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
+from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.kernels.ssd import ssd
 
 
@@ -35,6 +37,11 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
         history = new(b, 3, D) if packed else None
         arguments = new(b, T, D), new(D, 4), new(D)
         differentiate(causal_conv(*arguments, history=history, seq_idx=seq_idx, backend="triton"))
+    elif op == "elementwise":
+        x, angles = new(b, T, 4, 80), torch.empty(T, 20)
+        differentiate(rotary(x, angles, angles, backend="triton"))
+        differentiate(swiglu(x, x, backend="triton"))
+        differentiate(squared_relu(x, backend="triton"))
     else:
         x, weight, residual = new(b, T, D), new(D), new(b, T, D, dtype=torch.float32)
         differentiate(gated_norm(x, x, weight, backend="triton"))

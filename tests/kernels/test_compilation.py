@@ -40,6 +40,7 @@ def test_every_kernel_fits_shared_memory(capability):
         dict(op="ssd", dtype="float16", P=128, N=256),
         dict(op="ssd", dtype="float32", P=128, N=256, packed=True),
         dict(op="conv", dtype="bfloat16"),
+        dict(op="elementwise", dtype="bfloat16"),
         dict(op="conv", dtype="float32", packed=True),
         dict(op="norm", dtype="bfloat16", D=8192),
         dict(op="norm", dtype="float32", D=4096),
@@ -52,7 +53,7 @@ def test_every_kernel_fits_shared_memory(capability):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_a_new_length_or_batch_compiles_nothing(capability):
     sizes = [(2, 256), (1, 1), (1, 17), (3, 128), (16, 2048), (1, 4099)]
-    for op in "ssd", "conv", "norm":
+    for op in "ssd", "conv", "norm", "elementwise":
         cases = [dict(op=op, dtype="bfloat16", packed=True, b=b, T=T) for b, T in sizes]
         first, *later = compiled(capability, cases)
         assert first

@@ -102,9 +102,9 @@ def wake_the_state(part):
     return whole * 2 if part.part in ("B", "C") else whole
 
 
-def train(run):
+def train(run, **options):
     """Plain gradient descent, since Adam would hide a gradient of the wrong scale."""
-    step = run.build(seed=None)
+    step = run.build(seed=None, **options)
     step.load(wake_the_state)
     masters = [local(p).detach() for p in step.parameters.values()]
     report = {"loss": [], "norm": []}
@@ -119,6 +119,7 @@ def train(run):
         for master, parameter in zip(masters, step.parameters.values(), strict=True):
             master -= 0.005 * local(parameter.grad)
     report["weights"] = boxes(step.parameters)
+    report["replayed"] = step._recording.is_recorded
     return report
 
 

@@ -38,14 +38,15 @@ def exact():
 def on_nccl(tmp_path_factory):
     """The first job has eight processes compile into one empty Triton cache."""
     env = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # which deterministic mode asks for
     with Ranks("nccl", timeout=80, env=env) as ranks:
         ranks.start(8)
 
         @cache
-        def results(job, layout):
+        def results(job, layout, pattern=MODEL.pattern):
             if not ranks.workers:
                 pytest.fail("an earlier job failed or deadlocked, and its ranks were killed")
-            run = replace(RUN, device="cuda").on(layout)
+            run = replace(RUN, device="cuda", model=replace(MODEL, pattern=pattern)).on(layout)
             found = ranks.run(run.world_size, job, run)
             ranks.timeout = 45  # only the first job imports, and compiles everything
             return found
@@ -64,6 +65,30 @@ def test_a_layout_on_nccl_is_as_accurate_as_one_process(on_nccl, exact, layout):
 def test_the_same_on_gloo(ranks, exact, layout):
     run = RUN.on(layout)
     assert_as_accurate(MODEL, ranks.run(run.world_size, train, run), train(RUN), exact)
+
+
+def eager_and_replayed(run):
+    torch.use_deterministic_algorithms(True)
+    reports = [train(run, cuda_graphs=on) for on in (False, True)]
+    torch.use_deterministic_algorithms(False)
+    return reports
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layout", "pattern"),
+    [
+        ("dp=1 steps=3", "MM-"),
+        ("dp=1 steps=3 packed=0", "M*-"),
+        ("dp=2 steps=3 recompute=selective", "MM-"),
+        ("dp=2 steps=3 micro_batch=2 recompute=full", "MM-"),
+    ],
+)
+def test_replayed_graphs_give_the_same_bits(on_nccl, layout, pattern):
+    for eager, replayed in on_nccl(eager_and_replayed, layout, pattern):
+        assert replayed["replayed"] and not eager["replayed"]
+        for key in "loss", "norm", "gradients", "weights":
+            torch.testing.assert_close(replayed[key], eager[key], rtol=0, atol=0)
 
 
 def step_with_waits_forbidden(run):

@@ -95,7 +95,7 @@ def last_residual(run, tokens, documents):
     span = Span.of(documents, step.device, group)
     residual, update = step.model.embed(tokens[:, local_columns(64, group)]), None
     for index, block in enumerate(step.model.layers):
-        step.weights.before_layer(index, None)
+        step.weights.before_forward(index, None)
         residual, update = block(residual, update, span)
     return residual + update
 
