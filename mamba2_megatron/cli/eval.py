@@ -1,0 +1,94 @@
+"""Score a model: perplexity on token files, and lm-evaluation-harness tasks.
+
+  m2m eval runs/first --data data/web-valid
+  m2m eval runs/first --tasks piqa hellaswag --output scores.json
+  m2m eval runs/first           the paper's seven zero-shot tasks
+
+Tasks need the `eval` extra, and the harness downloads their data.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mamba2_megatron.cli import options
+from mamba2_megatron.errors import UserError
+
+PAPER_TASKS = [
+    "lambada_openai",
+    "hellaswag",
+    "piqa",
+    "arc_easy",
+    "arc_challenge",
+    "winogrande",
+    "openbookqa",
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_source(parser)
+    add, count = parser.add_argument, options.positive(int)
+    add("--data", nargs="+", action="extend", default=[], metavar="PREFIX", help="token files")
+    add("--tasks", nargs="*", metavar="TASK", help="with no names, or no --data: the paper's seven")
+    add("--include-path", type=Path, metavar="DIR", help="a folder of your own tasks")
+    add("--num-fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's)")
+    add("--limit", type=count, metavar="N", help="score only N samples of each file or task")
+    add("--seq-len", type=count, metavar="T", help="default: the run's data.seq_len, or 2048")
+    add("--batch-size", type=count, default=8, metavar="N", help="default: 8")
+    add("--output", type=Path, metavar="FILE", help="also write the scores to a new JSON file")
+    options.add_placement(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    tasks = _task_names(args)
+    if args.output and (args.output.exists() or not args.output.parent.is_dir()):
+        raise UserError(f"--output {args.output} must be a new file in a folder that exists.")
+
+    from mamba2_megatron.interop.load import data_settings, find_tokenizer, load_model, open_source
+    from mamba2_megatron.interop.perplexity import open_samples, perplexity
+
+    # Everything that can be refused comes before the weights.
+    device, dtype = options.placement(args)
+    source = open_source(args.source)
+    settings = data_settings(source)
+    settings = replace(settings, seq_len=args.seq_len or settings.seq_len)
+    vocab_size, known = source.model_config.vocab_size, find_tokenizer(source, args.tokenizer)
+    files = {prefix: open_samples(prefix, settings, vocab_size, known) for prefix in args.data}
+    if tasks:
+        from mamba2_megatron.interop import harness
+
+        tokenizer = known or options.needed_tokenizer(args, source)
+        manager = harness.find_tasks(tasks, args.include_path)
+    model = load_model(source, device=device, dtype=dtype)
+
+    scores: dict[str, Any] = {"source": args.source, "data": {}, "tasks": {}}
+    for prefix, samples in files.items():
+        found = scores["data"][prefix] = perplexity(model, samples, args.batch_size, args.limit)
+        line = (
+            "perplexity {perplexity:.4f}, loss {loss:.4f}, {tokens:,} tokens in rows of {seq_len}"
+        )
+        print(f"{prefix}: {line.format(**found)}", flush=True)
+    if tasks:
+        backend = harness.Harness(model, tokenizer, settings.seq_len, args.batch_size)
+        results = harness.run_tasks(backend, manager, tasks, args.num_fewshot, args.limit)
+        scores["tasks"] = results["results"]
+        print(harness.utils.make_table(results))
+    if args.output:
+        args.output.write_text(json.dumps(scores, indent=2, default=float) + "\n")
+
+
+def _task_names(args: argparse.Namespace) -> list[str]:
+    if args.tasks is None and args.data:
+        return []
+    if find_spec("lm_eval") is None:
+        raise UserError(
+            "Tasks need lm-evaluation-harness: pip install 'mamba2-megatron[eval]', or in a "
+            "checkout launch/install.sh eval. For perplexity alone, give --data."
+        )
+    if (args.num_fewshot or 0) < 0:
+        raise UserError(f"--num-fewshot is {args.num_fewshot}. It must be 0 or more.")
+    # The harness's own command line separates them with commas.
+    return [name for text in args.tasks or PAPER_TASKS for name in text.split(",") if name]

@@ -1,0 +1,122 @@
+"""The generation loop. On a GPU each token is one replay of a CUDA graph, sampling included."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.generation.decoder import Decoder
+from mamba2_megatron.generation.sampling import GREEDY, Sampling
+from mamba2_megatron.model.language_model import LanguageModel
+
+DRAWS = 256  # steps' worth of random numbers sent to the device at once
+AHEAD = 3  # steps queued before the host waits for the first, so that the GPU never idles
+
+
+def stream_tokens(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    sampling: Sampling = GREEDY,
+    *,
+    end_token: int | None = None,
+    vocab_size: int | None = None,
+) -> Iterator[dict[int, int]]:
+    """Yield each step's new tokens by row. A row leaves when it chooses `end_token`.
+
+    Args:
+        vocab_size: the tokenizer's. Ids beyond it only pad the model, and are never chosen.
+    """
+    _check_prompts(prompts, model.config.vocab_size)
+    running = list(range(len(prompts)))
+    for tokens in _all_rows(model, prompts, max_new_tokens, sampling, vocab_size):
+        running = [row for row in running if tokens[row] != end_token]
+        if not running:
+            return
+        yield {row: tokens[row] for row in running}
+
+
+def generate(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    sampling: Sampling = GREEDY,
+    *,
+    end_token: int | None = None,
+    vocab_size: int | None = None,
+) -> list[list[int]]:
+    """All of `stream_tokens` at once: the new tokens of each prompt."""
+    limits = {"end_token": end_token, "vocab_size": vocab_size}
+    steps = list(stream_tokens(model, prompts, max_new_tokens, sampling, **limits))
+    return [[step[row] for step in steps if row in step] for row in range(len(prompts))]
+
+
+def _check_prompts(prompts: Sequence[Sequence[int]], vocab_size: int) -> None:
+    if not prompts or not all(prompts):
+        raise UserError("Give at least one prompt, and at least one token in each.")
+    for prompt in prompts:
+        if not 0 <= min(prompt) <= max(prompt) < vocab_size:
+            raise UserError(f"A prompt has a token outside the model's vocabulary of {vocab_size}.")
+
+
+def _all_rows(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    sampling: Sampling,
+    vocab_size: int | None,
+) -> Iterator[list[int]]:
+    rows, device = len(prompts), model.head_weight.device
+    decoder = Decoder(model, rows, max(map(len, prompts)) + steps)
+    tokens = torch.zeros(rows, dtype=torch.int64, device=device)
+    draws = torch.zeros(rows, DRAWS, device=device)
+    random = torch.Generator().manual_seed(sampling.seed)  # on the CPU: the same for every device
+
+    def step() -> None:
+        draw = draws if sampling.is_greedy else draws.index_select(1, decoder.steps[None] % DRAWS)
+        tokens.copy_(sampling.choose(decoder.step(tokens)[:, :vocab_size], draw))
+
+    advance = _recorded(step, device) if device.type == "cuda" else step
+    # Each prompt's last token is the first step, so every new token is chosen in the same way.
+    decoder.prefill([prompt[:-1] for prompt in prompts])
+    tokens.copy_(torch.tensor([prompt[-1] for prompt in prompts]))
+
+    arriving: deque[Callable[[], list[int]]] = deque()
+    for index in range(steps):
+        if not sampling.is_greedy and index % DRAWS == 0:
+            draws.copy_(torch.rand(rows, DRAWS, generator=random))
+        advance()
+        arriving.append(_send_to_host(tokens))
+        if len(arriving) >= AHEAD or device.type != "cuda":
+            yield arriving.popleft()()
+    for receive in arriving:
+        yield receive()
+
+
+def _recorded(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """`step` as a CUDA graph. It also runs once, to compile its kernels."""
+    with torch.cuda.device(device):
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            step()
+        with torch.cuda.graph(graph, stream=side):
+            step()
+        torch.cuda.current_stream().wait_stream(side)
+    return graph.replay
+
+
+def _send_to_host(tokens: Tensor) -> Callable[[], list[int]]:
+    """Start a copy, and return what waits for it alone and not for the steps queued after it."""
+    if not tokens.is_cuda:
+        return tokens.clone().tolist
+    copy = tokens.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream(tokens.device).record_event()
+
+    def receive() -> list[int]:
+        done.synchronize()
+        return copy.tolist()
+
+    return receive

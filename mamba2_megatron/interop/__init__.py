@@ -1,0 +1,1 @@
+"""Models in and out: Hugging Face, mamba_ssm and lm-evaluation-harness."""

@@ -1,0 +1,146 @@
+"""An export's check of itself. Only one layer's weights are in memory at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.interop.fillers import Fitted
+from mamba2_megatron.interop.formats.base import Format
+from mamba2_megatron.interop.load import empty_model
+from mamba2_megatron.interop.pretrained import Pretrained
+from mamba2_megatron.interop.weight_files import list_tensors
+from mamba2_megatron.model.size import stored_tensors
+from mamba2_megatron.parallel.context import Span
+
+Read = Callable[[str], Tensor]
+TOKENS, CHUNK = 72, 32  # more than one chunk, for them and for us
+TOLERANCE = 1e-3  # of a layer's output. Rounding leaves about 1e-6.
+
+
+class ExportDiffers(UserError):
+    def __init__(self, how: str) -> None:
+        super().__init__(f"The export is not the same model, so nothing was written: {how}.")
+
+
+def check_round_trip(folder: Path, config: ModelConfig, read: Read) -> None:
+    """The files must import as the same architecture and the same bits."""
+    names = [part.name for part in stored_tensors(config)]
+    # Opening it anew lets go of the part of a pickle that has been read.
+    for start in range(0, len(names), 64):
+        written = Pretrained(folder)
+        if written.model_config != config:
+            raise ExportDiffers(f"it reads back as {written.model_config}")
+        for name in names[start : start + 64]:
+            if not torch.equal(written.read(name), read(name).float()):
+                raise ExportDiffers(f"{name} reads back with other values")
+
+
+@torch.no_grad()
+def check_function(folder: Path, target: Format, fitted: Fitted, read: Read) -> None:
+    """transformers, given the files, must compute what our model does from the source.
+
+    Each of its layers starts from our residual, so rounding does not build up with depth.
+    """
+    import transformers
+
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(fitted.config.vocab_size, (1, TOKENS), generator=generator)
+    *residuals, logits = _our_outputs(fitted, target.depth(fitted.config), read, tokens)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would advise installing GPU kernels
+    try:
+        model = _streaming_model(folder, target)
+        for index, layer in enumerate(model.base_model.layers):
+            layer.register_forward_hook(
+                partial(_compare_layer, index, *residuals[index : index + 2])
+            )
+        theirs = model(tokens, use_cache=False).logits
+    except ExportDiffers:
+        raise
+    except Exception as error:  # an old version may fail in any way
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"transformers {transformers.__version__} could not run the export to check it "
+            f"({type(error).__name__}: {reason}), so nothing was written. Upgrade transformers, "
+            "or add --no-check."
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    _compare("the logits", theirs, logits, logits.norm())
+
+
+def _our_outputs(fitted: Fitted, depth: int, read: Read, tokens: Tensor) -> list[Tensor]:
+    """The residual before each of their layers and after the last, and then the logits."""
+    model = empty_model(fitted.original, "meta", torch.float32)
+
+    @contextmanager
+    def loaded(*modules: nn.Module) -> Iterator[None]:
+        nn.ModuleList(modules).to_empty(device="cpu")
+        model.load_stored(lambda part: read(part.name))
+        yield
+        nn.ModuleList(modules).to_empty(device="meta")
+
+    with loaded(model.embedding):
+        # One block: many small ones, left among the freed weights, would keep their memory in use.
+        residuals = model.embed(tokens).repeat(len(fitted.origins) + 1, 1, 1, 1)
+    for place, index in enumerate(fitted.origins):
+        residuals[place + 1] = residuals[place]
+        if index is not None:
+            with loaded(layer := model.layers[index]):
+                residuals[place + 1] += layer(residuals[place], None, Span())[1]
+    with loaded(model.norm_f, model.lm_head or model.embedding):
+        hidden, _ = model.norm_f(residuals[-1], None, model.head_weight)
+        return [*residuals[::depth], nn.functional.linear(hidden, model.head_weight)]
+
+
+def _streaming_model(folder: Path, target: Format) -> Any:
+    """Their model, in which each layer reads its weights from the files just while it runs."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.chunk_size = config.mamba_chunk_size = CHUNK
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    body, tensors = model.base_model, list_tensors(folder)
+    if hasattr(body, "rotary_emb"):  # its table is computed, not stored
+        body.rotary_emb = type(body.rotary_emb)(config)
+    names = {module: name for name, module in model.named_modules()}
+    if config.tie_word_embeddings:
+        names[model.lm_head] = names[model.get_input_embeddings()]
+
+    def load(module: nn.Module, inputs: Any) -> None:
+        stored = {key: target.canonical(f"{names[module]}.{key}") for key in module.state_dict()}
+        state = {key: tensors[name].read(slice(None)).float() for key, name in stored.items()}
+        module.load_state_dict(state, assign=True)
+
+    def free(module: nn.Module, inputs: Any, output: Any) -> None:
+        module.to_empty(device="meta")
+
+    for module in (*body.children(), *body.layers, model.lm_head):
+        if module is not body.layers and module.state_dict():
+            module.register_forward_pre_hook(load)
+            module.register_forward_hook(free)
+    return model
+
+
+def _compare_layer(
+    index: int, before: Tensor, after: Tensor, layer: nn.Module, inputs: Any, output: Any
+) -> Any:
+    """A forward hook, which hands our residual on in place of theirs."""
+    theirs = output[0] if isinstance(output, tuple) else output
+    _compare(
+        f"the outputs of layer {index}", theirs, after, (after - before).norm() + after.norm() / 100
+    )
+    return (after, *output[1:]) if isinstance(output, tuple) else after
+
+
+def _compare(what: str, theirs: Tensor, ours: Tensor, scale: Tensor) -> None:
+    if not (error := (theirs - ours).norm()) <= TOLERANCE * scale:
+        raise ExportDiffers(f"in transformers {what} are off by {error / scale:.1%}")

@@ -1,0 +1,146 @@
+"""What the formats share: a table of tensor names, and a strict way to read settings."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.interop.fillers import Fitted, fit
+from mamba2_megatron.model.size import stored_tensors
+from mamba2_megatron.parallel.stored import Stored
+
+EMBEDDING, HEAD = "embedding.weight", "lm_head.weight"
+SEPARATE_PROJECTIONS = {
+    ATTENTION: {
+        "in_proj.weight.q": "q_proj.weight",
+        "in_proj.weight.k": "k_proj.weight",
+        "in_proj.weight.v": "v_proj.weight",
+        "out_proj.weight": "o_proj.weight",
+    },
+    MLP: {
+        "in_proj.weight.up": "up_proj.weight",
+        "in_proj.weight.gate": "gate_proj.weight",
+        "out_proj.weight": "down_proj.weight",
+    },
+}
+
+
+class Settings:
+    """The content of a config.json, over the defaults of the class that it is for."""
+
+    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
+        self.values, self.prefix = values, prefix
+
+    def get(self, key: str, default: Any) -> Any:
+        """`default` also gives the type. A null means the default, as it does to transformers."""
+        value = self.values.get(key)
+        if value is None:
+            return default
+        if type(value) is not type(default) and (type(value), type(default)) != (int, float):
+            raise self.refusal(key, f"a value like {json.dumps(default)}")
+        return type(default)(value)
+
+    def size(self, key: str, default: int) -> int:
+        if (value := self.get(key, default)) < 1:
+            raise self.refusal(key, "1 or more")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self.get(key, {}), f"{self.prefix}{key}.")
+
+    def require(self, **only: Any) -> None:
+        """Refuse other values of settings for which our model has only their default."""
+        for key, value in only.items():
+            if self.values.get(key) not in (None, value):
+                raise self.refusal(key, json.dumps(value))
+
+    def require_no_step_limit(self, key: str) -> None:
+        # transformers 5 spells infinity as an object, to keep the file valid JSON.
+        if self.values.get(key) not in (None, [0, math.inf], [0, {"__float__": "Infinity"}]):
+            raise self.refusal(key, "[0, Infinity]")
+
+    def rotary(self) -> tuple["Settings", float]:
+        """The rotary section and base, from the place of either major version of transformers."""
+        for key in ("rope_scaling", "rope_parameters"):
+            self.section(key).require(rope_type="default", type="default")
+        section = self.section("rope_parameters")
+        return section, section.get("rope_theta", self.get("rope_theta", 10000.0))
+
+    def refusal(self, key: str, supported: str) -> UserError:
+        found = json.dumps(self.values[key]) if key in self.values else "not set"
+        return UserError(f"{self.prefix}{key} is {found}, and this package supports {supported}.")
+
+
+class Format(ABC):
+    """One model class of another library."""
+
+    class_name: ClassVar[str]
+    model_type: ClassVar[str]
+
+    # Their names for the modules.
+    embedding: ClassVar[str]
+    layers: ClassVar[str]
+    final_norm: ClassVar[str]
+    head: ClassVar[str] = "lm_head"
+    modules: ClassVar[dict[str, tuple[str, str]]] = dict.fromkeys(
+        [MAMBA, ATTENTION, MLP], ("norm", "mixer")
+    )
+    renamed: ClassVar[dict[str, dict[str, str]]] = SEPARATE_PROJECTIONS  # inside a mixer
+    aliases: ClassVar[dict[str, str]] = {}  # other spellings of the start of a name
+
+    @abstractmethod
+    def obstacle(self, config: ModelConfig) -> str | None:
+        """What keeps the class from computing exactly this model, if anything does."""
+
+    @abstractmethod
+    def write(self, config: ModelConfig) -> dict[str, Any]:
+        """The settings in config.json for a model that has been fitted."""
+
+    @abstractmethod
+    def read(self, settings: Settings) -> ModelConfig:
+        """The inverse of `write`. Refuses any setting that would make it another function."""
+
+    def fit(self, config: ModelConfig) -> Fitted:
+        """The same function, in a shape that the class accepts."""
+        return fit(config)
+
+    def depth(self, config: ModelConfig) -> int:
+        """How many of our layers make one of theirs."""
+        return 1
+
+    def tensors(self, config: ModelConfig) -> dict[str, list[Stored]]:
+        """Each of their tensors, as a stack of the rows of ours."""
+        stacks: dict[str, list[Stored]] = {}
+        for part in stored_tensors(config):
+            stacks.setdefault(self._name(part, config), []).append(part)
+        return stacks
+
+    def canonical(self, name: str) -> str:
+        """A tensor's name as `tensors` spells it."""
+        for alias, usual in self.aliases.items():
+            if name.startswith(alias):
+                name = usual + name.removeprefix(alias)
+        return name
+
+    def _name(self, part: Stored, config: ModelConfig) -> str:
+        ends = {EMBEDDING: self.embedding, "norm_f.weight": self.final_norm, HEAD: self.head}
+        if part.name in ends:
+            return f"{ends[part.name]}.weight"
+        _, index, module, inner = part.name.split(".", 3)
+        letter, layer = config.pattern[int(index)], int(index) // self.depth(config)
+        norm, mixer = self.modules[letter]
+        if module == "norm":
+            return f"{self.layers}.{layer}.{norm}.weight"
+        stacked = inner.removesuffix(f".{part.part}")
+        renamed = self.renamed.get(letter, {})
+        return f"{self.layers}.{layer}.{mixer}.{renamed.get(inner, renamed.get(stacked, stacked))}"
+
+
+def mixers(layers: int, attention: list[int]) -> list[str]:
+    return [ATTENTION if index in attention else MAMBA for index in range(layers)]
+
+
+def attention_indices(pattern: str) -> list[int]:
+    return [index for index, letter in enumerate(pattern) if letter == ATTENTION]

@@ -1,0 +1,56 @@
+"""This package's own model behind transformers' interface, for what no class there can compute."""
+
+from dataclasses import asdict, fields
+from typing import Any, ClassVar
+
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.fillers import Fitted
+from mamba2_megatron.interop.formats.base import Format, Settings
+
+MODULE = "modeling_mamba2_megatron"
+# Exports import these two names, so they must stay where they are.
+CODE = '''\
+"""Needs the mamba2-megatron package, which has the model."""
+
+from mamba2_megatron.interop.wrapper import WrapperConfig, WrapperForCausalLM
+
+
+class Mamba2MegatronConfig(WrapperConfig):
+    pass
+
+
+class Mamba2MegatronForCausalLM(WrapperForCausalLM):
+    config_class = Mamba2MegatronConfig
+'''
+
+
+class Wrapped(Format):
+    class_name, model_type = "Mamba2MegatronForCausalLM", "mamba2_megatron"
+    embedding, layers, final_norm = "model.embedding", "model.layers", "model.norm_f"
+    head = "model.lm_head"
+    renamed: ClassVar = {}
+
+    def obstacle(self, config: ModelConfig) -> str | None:
+        return None
+
+    def fit(self, config: ModelConfig) -> Fitted:
+        return Fitted(config, config, list(range(len(config.pattern))))
+
+    def write(self, config: ModelConfig) -> dict[str, Any]:
+        return {
+            "auto_map": {
+                "AutoConfig": f"{MODULE}.Mamba2MegatronConfig",
+                "AutoModelForCausalLM": f"{MODULE}.{self.class_name}",
+            },
+            "model_settings": asdict(config),
+            # For tools that look for these. The model reads only the entry above.
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.d_model,
+            "num_hidden_layers": len(config.pattern),
+        }
+
+    def read(self, settings: Settings) -> ModelConfig:
+        section = settings.section("model_settings")
+        for key in section.values.keys() - {field.name for field in fields(ModelConfig)}:
+            raise section.refusal(key, "no such setting. Upgrade mamba2-megatron")
+        return ModelConfig(**section.values)

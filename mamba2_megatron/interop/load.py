@@ -1,0 +1,100 @@
+"""From any SOURCE to a model: a run, a checkpoint, another library's folder or a hub name."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from mamba2_megatron.checkpoint.reader import (
+    Checkpoint,
+    is_run_or_checkpoint,
+    open_checkpoint,
+    saved_model_config,
+)
+from mamba2_megatron.checkpoint.team import ALONE, Team
+from mamba2_megatron.config.data import DataConfig
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.interop.pretrained import Pretrained, download
+from mamba2_megatron.model.language_model import LanguageModel
+
+Source = Checkpoint | Pretrained
+DATA_SETTINGS = ("seq_len", "reset_at_documents", "end_token")
+
+
+def load_model(
+    source: str | Path | Source,
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> LanguageModel:
+    """A module from token ids (b, T) to logits (b, T, V).
+
+    Args:
+        source: a run folder, one checkpoint, or a Hugging Face or mamba_ssm folder or hub name.
+        dtype: of the matrices. As in training, all other weights stay in fp32 at least.
+    """
+    weights = source if isinstance(source, Source) else open_source(source)
+    model = empty_model(weights.model_config, device, dtype)
+    model.load_stored(lambda part: weights.read(part.name))
+    return model
+
+
+def empty_model(
+    config: ModelConfig, device: torch.device | str, dtype: torch.dtype
+) -> LanguageModel:
+    """With memory for its weights, but no values."""
+    with torch.device("meta"):
+        model = LanguageModel(config)
+    for weight in model.parameters():
+        wide = torch.promote_types(dtype, torch.float32)
+        weight.data = weight.data.to(dtype if weight.ndim == 2 else wide)
+    return model.to_empty(device=device).eval()
+
+
+def open_source(source: str | Path, team: Team = ALONE) -> Source:
+    if is_run_or_checkpoint(source):
+        return open_checkpoint(source, team)
+    path = Path(source).expanduser()
+    if (path / "config.json").exists():
+        return Pretrained(path)
+    if path.exists():
+        raise UserError(
+            f"{source} holds no model. Name a run folder, one of its checkpoints, or a folder "
+            "that has a config.json and weights."
+        )
+    # A mistyped path such as runs/frist must not be sent to the hub, or answered by it.
+    is_hub_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+    if not is_hub_name or path.parent.is_dir():
+        raise UserError(
+            f"{path.absolute()} does not exist. A hub name has the form OWNER/MODEL, where OWNER "
+            "is no folder here."
+        )
+    return Pretrained(download(str(source)))
+
+
+def architecture_of(source: str | Path) -> ModelConfig:
+    """What `open_source` will find, without verifying a checkpoint's weights."""
+    if is_run_or_checkpoint(source):
+        return saved_model_config(source)
+    return open_source(source).model_config
+
+
+def data_settings(source: Source) -> DataConfig:
+    """How the model's training data was cut up. The defaults, if it came from elsewhere."""
+    record = source.manifest.config if isinstance(source, Checkpoint) else source.note
+    return DataConfig(**{k: v for k, v in record.get("data", {}).items() if k in DATA_SETTINGS})
+
+
+def find_tokenizer(source: Source, name: str | None = None) -> TokenizerRecord | None:
+    """The tokenizer `name`, or else the one that the model came with, if any."""
+    if not (name or source.tokenizer_folder):
+        return None
+    tokenizer = load_tokenizer(name or str(source.tokenizer_folder))
+    if tokenizer.vocab_size > source.model_config.vocab_size:
+        raise UserError(
+            f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, and the model only "
+            f"{source.model_config.vocab_size}. Name the model's own with --tokenizer."
+        )
+    return tokenizer

@@ -1,0 +1,52 @@
+"""Perplexity on token files, cut into samples as the trainer's validation cuts them."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+from mamba2_megatron.config.data import DataConfig
+from mamba2_megatron.data.samples import Samples
+from mamba2_megatron.data.token_files import open_corpus
+from mamba2_megatron.data.tokenizer import TokenizerRecord
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.language_model import LanguageModel
+
+
+def open_samples(
+    prefix: str, settings: DataConfig, vocab_size: int, tokenizer: TokenizerRecord | None
+) -> Samples:
+    corpus = open_corpus(prefix)
+    if tokenizer and corpus.tokenizer and tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+        raise UserError(
+            f"{prefix} was made with the tokenizer {corpus.tokenizer.name}, and the model learnt "
+            f"{tokenizer.name}. Prepare the text again with the model's."
+        )
+    seq_len = max(1, min(settings.seq_len, corpus.token_count - 1))
+    return Samples(corpus, replace(settings, seq_len=seq_len), vocab_size)
+
+
+@torch.no_grad()
+def perplexity(
+    model: LanguageModel, samples: Samples, batch_size: int, limit: int | None = None
+) -> dict[str, float]:
+    """Over all the samples, or `limit` of them from a fixed shuffle."""
+    device, count = model.head_weight.device, min(len(samples), limit or len(samples))
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for start in tqdm(range(0, count, batch_size), samples.corpus.name, disable=None, leave=False):
+        batch = samples.read(range(start, min(start + batch_size, count)))
+        tokens = batch.tokens.to(device)
+        # A row at a time, so that only one row of logits is ever in fp32.
+        for logits, targets in zip(
+            model(tokens[:, :-1], batch.documents), tokens[:, 1:], strict=True
+        ):
+            total += F.cross_entropy(logits.float(), targets, reduction="sum")
+    seq_len = samples.config.seq_len
+    loss = total / (count * seq_len)
+    return {
+        "loss": loss.item(),
+        "perplexity": loss.exp().item(),
+        "tokens": count * seq_len,
+        "seq_len": seq_len,
+    }
