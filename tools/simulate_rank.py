@@ -83,9 +83,10 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
     def update() -> None:
         optimizer.step(0.0, step.gradient_norm(), skip=torch.zeros((), device=device))
 
-    # The first pass compiles. Fake reductions leave junk in the gradients, so the update is last.
-    _, *times = (
-        seconds(lambda: step.forward_backward(tokens, documents)) for _ in range(1 + repeats)
+    # The first pass compiles, and the second may record CUDA graphs. Fake reductions leave junk in
+    # the gradients, so the update is last.
+    _, _, *times = (
+        seconds(lambda: step.forward_backward(tokens, documents)) for _ in range(2 + repeats)
     )
     compute = statistics.median(times)
     flops = flops_per_token(config.model, length) * config.tokens_per_step / mesh.world_size
@@ -126,7 +127,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("overrides", nargs="*", help="as for m2m train")
     parser.add_argument("--gpus", type=int, required=True, help="ranks in the whole job")
     parser.add_argument("--rank", type=int, default=0, help="the one to run")
-    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after two to warm up")
     parser.add_argument(
         "--compare-cp", action="store_true", help="also time the same local length with no CP"
     )

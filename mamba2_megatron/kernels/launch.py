@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec
+from typing import ParamSpec, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,11 @@ def launcher(*outputs: str) -> Callable[[Callable[Arguments, None]], Callable[Ar
     def decorate(launch: Callable[Arguments, None]) -> Callable[Arguments, None]:
         @wraps(launch)
         def on_device(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-            with torch.cuda.device_of(args[0]):
+            first = cast(Tensor, args[0])
+            with torch.cuda.device_of(first):
+                if first.is_cuda:
+                    # Tensor descriptors need a CUDA context, which autograd's thread may lack.
+                    torch.cuda.set_device(first.device)
                 launch(*args, **kwargs)
 
         name = f"mamba2_megatron::{launch.__name__}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.kernels import backend
+from mamba2_megatron.kernels.backend import Backend, logger
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
@@ -57,13 +57,14 @@ def check_kernels(
         "update": tokens(d_model),
         "weight": random(d_model),
     }
-    for op, inputs in (
-        (partial(ssd, dt_softplus=True, seq_idx=seq_idx), scan),
-        (partial(causal_conv, seq_idx=seq_idx), conv),
-        (partial(gated_norm, groups=groups), gate),
-        (partial(gate_and_sum_squares), gate),
-        (partial(add_norm, dtype=dtype), add),
-    ):
+    checks: tuple[tuple[str, Callable[..., Any], dict[str, Tensor]], ...] = (
+        ("ssd", partial(_ssd_of_copies, seq_idx=seq_idx), scan),
+        ("convolution", partial(causal_conv, seq_idx=seq_idx), conv),
+        ("gated norm", partial(gated_norm, groups=groups), gate),
+        ("gate", gate_and_sum_squares, gate),
+        ("residual norm", partial(add_norm, dtype=dtype), add),
+    )
+    for kernel, op, inputs in checks:
         got = _results(partial(op, backend="triton"), inputs)
         with _unlogged():
             wide = {name: t.double() for name, t in inputs.items()}
@@ -74,21 +75,30 @@ def check_kernels(
             error = ((got[name] - exact).norm() / scale).item()
             if not error < (1e-3 if dtype == torch.float32 else 2e-2):
                 raise UserError(
-                    f"The Triton kernel {op.func.__name__} is wrong on this machine: {name} is off "
+                    f"The Triton kernel for {kernel} is wrong on this machine: {name} is off "
                     f"by {error:.2g} of its size, with Triton {version('triton')} and torch "
                     f"{torch.__version__}. Training would be silently wrong. Install torch 2.11 "
                     "with Triton 3.6, which are tested, and please report this message."
                 )
 
 
+def _ssd_of_copies(backend: Backend, **inputs: Any) -> Tensor:
+    """Only on a full card does each program walk many heads, as it will in training."""
+    copies = 64 if backend == "triton" and inputs["x"].is_cuda else 1
+    for name in "x", "dt", "B", "C", "seq_idx":
+        if inputs[name] is not None:
+            inputs[name] = inputs[name].expand(copies, *inputs[name].shape[1:])
+    return ssd(**inputs, dt_softplus=True, backend=backend).mean(0)
+
+
 @contextmanager
 def _unlogged() -> Iterator[None]:
     """A line saying that the references run would make users think that training uses them."""
-    before, backend.logger.disabled = backend.logger.disabled, True
+    before, logger.disabled = logger.disabled, True
     try:
         yield
     finally:
-        backend.logger.disabled = before
+        logger.disabled = before
 
 
 def _results(op: Callable[..., Any], inputs: dict[str, Tensor]) -> dict[str, Tensor]:

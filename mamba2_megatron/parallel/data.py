@@ -29,7 +29,7 @@ class _Root(nn.Module):
         super().__init__()
         self.bundles = nn.ModuleList(bundles)
 
-    def forward(self) -> Tensor:
+    def forward(self, _unused: None) -> Tensor:  # on a GPU, torch 2.11 fails with no arguments
         return torch.zeros((), requires_grad=True).clone()
 
 
@@ -63,7 +63,7 @@ class ShardedWeights(Weights):
         return bool(agreed)
 
     def begin(self, micro_batches: int) -> None:
-        self._step = self._root()
+        self._step = self._root(None)
         self._fresh: set[Bundle] = set()  # whose working copies hold this step's weights
         self._passes_left = dict.fromkeys(self.bundles, micro_batches)
         self._running: Bundle | None = None  # the layer whose pass began last

@@ -63,7 +63,7 @@ def compile_cases(capability, cases):
     with (
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("mamba2_megatron.kernels.backend._check_triton_can_run"),
-        mock.patch("mamba2_megatron.kernels.ssd.tiles.has_copy_engine", lambda _: capability >= 90),
+        mock.patch("mamba2_megatron.kernels.ssd.tiles.capability", lambda _: capability),
     ):
         for case in cases:
             before = len(compiled)

@@ -16,7 +16,7 @@ from tests.kernels.oracle import DEVICE, assert_close, documents, randn, results
 pytestmark = pytest.mark.slow
 
 # The most that one block may ask for, from NVIDIA's tuning guides.
-SHARED_KIB = {80: 163, 90: 227, 100: 227}
+SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
 
 
 def compiled(capability, cases):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -13,6 +14,8 @@ import torch
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.norm import gated_norm
 from mamba2_megatron.kernels.ssd import ssd
+from mamba2_megatron.kernels.ssd.states import chunk_states
+from mamba2_megatron.kernels.ssd.steps import prepare_steps
 from tests.kernels.oracle import (
     assert_close,
     assert_matches,
@@ -58,6 +61,20 @@ def test_more_rows_than_a_second_grid_axis_holds():
     tail = {k: t[-5:] if torch.is_tensor(t) and t.ndim > 1 else t for k, t in inputs.items()}
     want = ssd(**tail, backend="torch")
     assert_close({"y": ssd(**inputs)[-5:]}, {"y": want}, torch.float16)
+
+
+def test_a_new_thread_that_has_made_no_cuda_call():
+    """So is autograd's, if every kernel is compiled and every buffer comes from torch's cache."""
+    torch.use_deterministic_algorithms(False)  # filling the buffers would be a CUDA call
+    x, keys = bf16_noise(1, 128, 2, 64), bf16_noise(1, 128, 1, 128)
+    inputs = ssd_inputs(T=128, H=2, dtype=torch.bfloat16)
+    steps = prepare_steps(
+        inputs["dt"], inputs["dt_bias"], inputs["A"], None, True, (0.0, 1.0), False
+    )
+    sweep = partial(chunk_states, x, keys, steps, None, None, reverse=False, want_last=True)
+    want = sweep()[1]
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(sweep).result()[1], want)
 
 
 def packed_layer(T, H):

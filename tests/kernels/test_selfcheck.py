@@ -23,7 +23,7 @@ def test_one_wrong_tile_in_the_backward_pass_is_caught(monkeypatch):
 
     def wrong(*arguments):
         d_scores = right(*arguments)
-        d_scores[0, :, 64:, :64] = 0
+        d_scores[:, 1::3] = 0
         return d_scores
 
     monkeypatch.setattr(autograd, "score_grads", wrong)

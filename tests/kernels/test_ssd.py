@@ -211,7 +211,7 @@ def test_one_program_walks_many_heads(monkeypatch, stage):
 @pytest.mark.slow
 @pytest.mark.parametrize(("P", "N"), [(64, 128), (24, 40)])
 def test_the_loads_for_cards_before_hopper(monkeypatch, P, N):
-    monkeypatch.setattr("mamba2_megatron.kernels.ssd.tiles.has_copy_engine", lambda _: False)
+    monkeypatch.setattr("mamba2_megatron.kernels.ssd.tiles.capability", lambda _: 80)
     check(ssd_inputs(b=2, T=150, P=P, N=N, dtype=HALF, states=True))
 
 

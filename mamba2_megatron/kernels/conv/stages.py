@@ -13,12 +13,14 @@ from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
 
 TAPS = 4
-BLOCK_CHANNELS, WARPS, STAGES = 256, 2, 6
+BLOCK_CHANNELS, WARPS, STAGES = 256, 2, 8
 
 
 def run_length(x: Tensor, longest: int) -> int:
-    """Tokens for one program: long to spread its start-up, but short enough to fill the card."""
-    return max(16, min(longest, x.numel() // (BLOCK_CHANNELS * 8 * FULL_GRID)))
+    """Tokens for one program: long to spread its start-up, but enough programs to fill the card."""
+    b, T, D = x.shape
+    runs = max(1, 4 * FULL_GRID // (b * ceil_div(D, BLOCK_CHANNELS)))  # all resident at once
+    return max(16, min(longest, ceil_div(T, runs)))
 
 
 def _by_rows(t: Tensor) -> tuple[Tensor, int, int]:

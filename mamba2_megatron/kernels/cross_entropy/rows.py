@@ -5,10 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba2_megatron.kernels.annotations import Float, Int, Pointer
+from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
 from mamba2_megatron.kernels.launch import empty, power_of_two
 
 BLOCK, WARPS = 8192, 16
+
+
+@triton.jit
+def _exp(x: Block) -> Block:
+    return tl.exp2(x * 1.4426950408889634)  # spares the range checks of tl.exp
 
 
 @triton.jit
@@ -17,9 +22,11 @@ def _row_logsumexp(row: Pointer, V: tl.constexpr, BLOCK: tl.constexpr) -> Float:
     total = 0.0
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        logits = tl.load(row + columns, columns < V, -float("inf")).to(tl.float32)
+        # The hints keep the row in the L2 cache for its second reading, and no longer.
+        logits = tl.load(row + columns, columns < V, -float("inf"), eviction_policy="evict_last")
+        logits = logits.to(tl.float32)
         new_largest = tl.maximum(largest, tl.max(logits))
-        total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(logits - new_largest))
+        total = total * tl.exp(largest - new_largest) + tl.sum(_exp(logits - new_largest))
         largest = new_largest
     return largest + tl.log(total)
 
@@ -57,9 +64,10 @@ def _cross_entropy_kernel(
         tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
         for start in range(0, V, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            p = tl.exp(tl.load(row + columns, columns < V, 0.0).to(tl.float32) - normaliser)
+            again = tl.load(row + columns, columns < V, 0.0, eviction_policy="evict_first")
+            p = _exp(again.to(tl.float32) - normaliser)
             gradient = tl.where(columns == target, p - 1, p) * scale
-            tl.store(row + columns, gradient.to(logits.dtype.element_ty), columns < V)
+            tl.store(row + columns, gradient, columns < V, eviction_policy="evict_first")
 
 
 def _launch_options(logits: Tensor) -> dict[str, int]:

@@ -115,6 +115,6 @@ class _Ssd(torch.autograd.Function):
 
         dA, d_bias, dD = head_sums.sum(2)
         if D.ndim == 2:
-            by_channel = skip.unflatten(3, (-1, CHUNK_LENGTH // 2))[..., : tile.p]
+            by_channel = skip.unflatten(3, (-1, CHUNK_LENGTH))[..., : tile.p]
             dD = by_channel.sum((0, 3)).flatten(1)[:, : D.shape[1]]
         return dx, d_dt, dA, dB, dC, dD, d_bias, d_initial, None, None, None, None, None

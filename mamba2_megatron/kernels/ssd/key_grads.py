@@ -1,6 +1,6 @@
 """dB and dC, with the decay's gradient from pairs that have a token outside the chunk.
 
-A program takes one chunk of one group, for a block of state columns, and sums over the heads in
+A program takes half a chunk of one group, for a block of state columns, and sums over the heads in
 registers: no atomics, so the bits repeat.
 """
 
@@ -14,10 +14,12 @@ from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
     CHUNK,
     CHUNK_LENGTH,
+    HALF,
     Tiling,
     dot,
     load_tile,
     matrices,
+    pipeline_depth,
     store_tile,
     tiling,
     tokens,
@@ -26,7 +28,7 @@ from mamba2_megatron.kernels.ssd.tiles import (
 
 
 def key_tiling(x: Tensor, N: int) -> Tiling:
-    return tiling(x, N, widest_n=64, stages=3)
+    return tiling(x, N, widest_n=64)
 
 
 @launcher("dB", "dC", "partials")
@@ -44,15 +46,15 @@ def ssd_key_grads(
     partials: list[Tensor],
 ) -> None:
     """The three `partials` are for pairs that enter the chunk, leave it, and pass over it."""
-    (_, T, H, _), (G, N), (blocks, parts) = x.shape, B.shape[2:], d_scores.shape[:2]
-    tile, planes = key_tiling(x, N), Steps(*steps)
-    _key_grads[(tile.n_blocks * blocks,)](
-        *(tokens(t, CHUNK_LENGTH, tile.p) for t in (x, dy)),
-        *(tokens(t, CHUNK_LENGTH, tile.n) for t in (B, C, dB, dC)),
+    (_, T, H, _), (G, N), (blocks, tiles) = x.shape, B.shape[2:], d_scores.shape[:2]
+    tile, half, planes = key_tiling(x, N), HALF.value, Steps(*steps)
+    _key_grads[(2 * tile.n_blocks * blocks,)](
+        *(tokens(t, half, tile.p) for t in (x, dy)),
+        *(tokens(t, half, tile.n) for t in (B, C, dB, dC)),
         *(matrices(t, tile.p, tile.n) for t in (states, d_states)),
-        matrices(d_scores, CHUNK_LENGTH, CHUNK_LENGTH), planes.from_start, planes.write, *partials,
-        H, G, ceil_div(T, CHUNK_LENGTH), parts,
-        tile.p, tile.slices, tile.n, tile.n_blocks, tile.stages, num_warps=8,
+        matrices(d_scores, half, half), planes.from_start, planes.write, *partials,
+        H, G, ceil_div(T, CHUNK_LENGTH), tiles // 3,
+        tile.p, tile.slices, tile.n, tile.n_blocks, pipeline_depth(x, 3),
     )  # fmt: skip
 
 
@@ -63,23 +65,30 @@ def _key_grads(
     Across: Pointer, H: Int, G: Int, chunks: Int, parts: Int, BLOCK_P: tl.constexpr,
     SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    block, n_block = unravel(tl.program_id(0), N_BLOCKS)
+    rest, half = unravel(tl.program_id(0), 2)
+    block, n_block = unravel(rest, N_BLOCKS)
     stored, g = unravel(block, G)
     b, chunk = unravel(stored, chunks)
-    t, n0, per_group = chunk * CHUNK, n_block * BLOCK_N, H // G * SLICES
-    length, q = chunks.to(tl.int64) * CHUNK, tl.arange(0, CHUNK)
+    t, other_t = chunk * CHUNK + half * HALF, chunk * CHUNK + (1 - half) * HALF
+    n0, per_group = n_block * BLOCK_N, H // G * SLICES
+    length, r = chunks.to(tl.int64) * CHUNK, tl.arange(0, HALF)
     keys, queries = load_tile(B, b, g, t, n0), load_tile(C, b, g, t, n0)
 
-    d_keys = tl.zeros((CHUNK, BLOCK_N), tl.float32)
-    d_queries = tl.zeros((CHUNK, BLOCK_N), tl.float32)
-    for part in tl.range(parts, num_stages=1):
-        d_scores = load_tile(DScores, block, part, 0, 0)
-        d_queries = dot(d_scores, keys, d_queries)
-        d_keys = dot(d_scores.T, queries, d_keys)
+    near = tl.zeros((HALF, HALF), tl.float32)  # d(B C^T) within this half
+    far = tl.zeros((HALF, HALF), tl.float32)  # from the first half to the second
+    for part in range(parts):
+        near += load_tile(DScores, block, 3 * part + 2 * half, 0, 0)
+        far += load_tile(DScores, block, 3 * part + 1, 0, 0)
+    near, far = near.to(keys.dtype), far.to(keys.dtype)
+    d_keys, d_queries = dot(near, queries), dot(near.T, keys)
+    if half == 0:
+        d_keys = dot(far, load_tile(C, b, g, other_t, n0), d_keys)
+    else:
+        d_queries = dot(far.T, load_tile(B, b, g, other_t, n0), d_queries)
 
     for head_slice in tl.range(g * per_group, (g + 1) * per_group, num_stages=STAGES):
         h, p0 = head_slice // SLICES, head_slice % SLICES * BLOCK_P
-        at = (b * H + h) * length + t + q
+        at = (b * H + h) * length + t + r
         partial = ((b * H * SLICES + head_slice) * N_BLOCKS + n_block) * length + t
         state, d_state = load_tile(States, stored, h, p0, n0), load_tile(DStates, stored, h, p0, n0)
 
@@ -91,10 +100,11 @@ def _key_grads(
         d_keys += term * weight[:, None]
         written = tl.sum(term * keys, 1) * weight
 
-        across = tl.sum(state.to(tl.float32) * d_state, 1)
-        tl.store(Read + partial + q, read)
-        tl.store(Written + partial + q, written)
-        tl.store(Across + partial + tl.arange(0, BLOCK_P), across)
+        tl.store(Read + partial + r, read)
+        tl.store(Written + partial + r, written)
+        if half == head_slice % 2:  # either half could, so they take turns
+            across = tl.sum(state.to(tl.float32) * d_state, 1)
+            tl.store(Across + partial - half * HALF + tl.arange(0, BLOCK_P), across)
 
     store_tile(DB, b, g, t, n0, d_keys)
     store_tile(DC, b, g, t, n0, d_queries)

@@ -1,7 +1,7 @@
 """Gradients from pairs of tokens inside a chunk: of the scores C B^T, and of the decays between.
 
-A program takes one of the three 64 x 64 tiles on or below a chunk's diagonal, and sums over several
-heads. Rows i are readers and columns j are sources.
+A program takes one of a chunk's three 64 x 64 tiles of causal pairs, and sums over several heads.
+Two are "near", within a half; tile 1 is "far", across them. Rows j are sources, columns i readers.
 """
 
 import triton
@@ -19,6 +19,7 @@ from mamba2_megatron.kernels.ssd.tiles import (
     dot,
     load_tile,
     matrices,
+    pipeline_depth,
     scores,
     share_of_group,
     split_heads,
@@ -32,11 +33,11 @@ from mamba2_megatron.kernels.ssd.tiles import (
 def score_grads(
     x: Tensor, dy: Tensor, B: Tensor, C: Tensor, steps: Steps, near: Tensor, far: Tensor
 ) -> Tensor:
-    """Fill the decay's partials, and return d(C B^T) in parts: (b chunks G, parts, 128, 128)."""
+    """Fill the decay's partials, and return d(B C^T) in parts: (b chunks G, 3 parts, 64, 64)."""
     (b, T, H, _), G = x.shape, B.shape[2]
     blocks = b * ceil_div(T, CHUNK_LENGTH) * G
     parts = split_heads(H // G * near.shape[2], 3 * blocks, FULL_GRID)
-    d_scores = x.new_empty(blocks, parts, CHUNK_LENGTH, CHUNK_LENGTH)
+    d_scores = x.new_empty(blocks, 3 * parts, HALF.value, HALF.value)
     ssd_score_grads(x, dy, B, C, list(steps), d_scores, near, far)
     return d_scores
 
@@ -52,13 +53,14 @@ def ssd_score_grads(
     near: Tensor,
     far: Tensor,
 ) -> None:
-    (_, T, H, _), (G, N), (blocks, parts) = x.shape, B.shape[2:], d_scores.shape[:2]
-    tile, half, planes = tiling(x, N, stages=3), HALF.value, Steps(*steps)
-    _score_grads[(3 * parts * blocks,)](
+    (_, T, H, _), (G, N), (blocks, tiles) = x.shape, B.shape[2:], d_scores.shape[:2]
+    tile, half, planes = tiling(x, N), HALF.value, Steps(*steps)
+    _score_grads[(tiles * blocks,)](
         tokens(x, half, tile.p), tokens(dy, half, tile.p),
         tokens(B, half, tile.n), tokens(C, half, tile.n), matrices(d_scores, half, half),
         planes.dt, planes.log_decay, planes.documents, near, far,
-        H, G, ceil_div(T, CHUNK_LENGTH), parts, tile.p, tile.slices, tile.n_blocks, tile.stages,
+        H, G, ceil_div(T, CHUNK_LENGTH), tiles // 3,
+        tile.p, tile.slices, tile.n_blocks, pipeline_depth(x, 3),
     )  # fmt: skip
 
 
@@ -76,35 +78,33 @@ def _score_grads(
     length = chunks.to(tl.int64) * CHUNK
     Documents += b * length
 
-    i0, j0, r = (tile + 1) // 2 * HALF, tile // 2 * HALF, tl.arange(0, HALF)
-    i_t, j_t, is_far = chunk * CHUNK + i0, chunk * CHUNK + j0, tile == 1
-    queries = load_tile(C, b, g, i_t, 0)
+    j0, i0, r = tile // 2 * HALF, (tile + 1) // 2 * HALF, tl.arange(0, HALF)
+    j_t, i_t, is_far = chunk * CHUNK + j0, chunk * CHUNK + i0, tile == 1
+    keys = load_tile(B, b, g, j_t, 0)
     # A pair's gradient multiplies four inputs, which can leave the range of fp16.
-    PAIR_TYPE: tl.constexpr = tl.bfloat16 if queries.dtype == tl.bfloat16 else tl.float32
-    cb = scores(queries, C, B, Documents, b, g, i_t, j_t, N_BLOCKS)
-    cb = tl.where(i0 + r[:, None] > j0 + r, cb, 0.0)
-    reads_after = (i0 + r >= j0 + r[:, None]).to(PAIR_TYPE)  # [t, i]: i >= t, for t among the j
+    PAIR_TYPE: tl.constexpr = tl.bfloat16 if keys.dtype == tl.bfloat16 else tl.float32
+    bc = scores(keys, B, C, Documents, b, g, j_t, i_t, N_BLOCKS)
+    bc = tl.where(j0 + r[:, None] < i0 + r, bc, 0.0).to(PAIR_TYPE)
+    is_before = (j0 + r < i0 + r[:, None]).to(PAIR_TYPE)  # [t, j]: j < t, for t among the i
     Crossing = tl.where(is_far, Far, Near)
 
     total = tl.zeros((HALF, HALF), tl.float32)
     for head_slice in tl.range(first, end, num_stages=STAGES):
         h, p0 = head_slice // SLICES, head_slice % SLICES * BLOCK_P
         at = (b * H + h) * length + r
-        d_cb = dot(load_tile(Dy, b, h, i_t, p0), load_tile(X, b, h, j_t, p0).T)
-        d_cb *= decay(tl.load(LogDecay + at + i_t)[:, None], tl.load(LogDecay + at + j_t)[None, :])
-        d_cb *= tl.load(Dt + at + j_t)[None, :]
-        total += d_cb
+        d_bc = dot(load_tile(X, b, h, j_t, p0), load_tile(Dy, b, h, i_t, p0).T)
+        d_bc *= decay(tl.load(LogDecay + at + i_t)[None, :], tl.load(LogDecay + at + j_t)[:, None])
+        d_bc *= tl.load(Dt + at + j_t)[:, None]
+        total += d_bc
 
-        # The decay at t gets the sum of the pairs with j < t <= i. The tensor cores sum over i.
-        pairs = d_cb * cb
-        by_source = dot(reads_after, pairs.to(PAIR_TYPE))  # [t, j]
+        # The decay at t gets the sum of the pairs with j < t <= i. The tensor cores sum over j.
+        pairs = d_bc.to(PAIR_TYPE) * bc
         partial = (b * H * SLICES + head_slice) * length + r
-        tl.store(Crossing + partial + j_t, tl.sum(tl.where(r < r[:, None], by_source, 0.0), 1))
-        if is_far:  # for t in the second half every j counts; the last stage sums over i >= t
-            tl.store(Far + partial + i_t, tl.sum(pairs, 1))
+        if is_far:  # for t in the first half every i counts; the last stage sums over j < t
+            tl.store(Far + partial + j_t, tl.sum(pairs.to(tl.float32), 1))
+        by_reader = dot(is_before, pairs)  # [t, i]
+        tl.store(Crossing + partial + i_t, tl.sum(tl.where(r >= r[:, None], by_reader, 0.0), 1))
 
-    same = tl.load(Documents + i_t + r)[:, None] == tl.load(Documents + j_t + r)[None, :]
-    total = tl.where(same & (i0 + r[:, None] >= j0 + r), total, 0.0)
-    store_tile(DScores, block, part, i0, j0, total)
-    if is_far:
-        store_tile(DScores, block, part, j0, i0, tl.zeros((HALF, HALF), tl.float32))
+    same = tl.load(Documents + j_t + r)[:, None] == tl.load(Documents + i_t + r)[None, :]
+    total = tl.where(same & (j0 + r[:, None] <= i0 + r), total, 0.0)
+    store_tile(DScores, block, 3 * part + tile, 0, 0, total)

@@ -21,6 +21,7 @@ from mamba2_megatron.kernels.ssd.tiles import (
     dot,
     load_tile,
     matrices,
+    pipeline_depth,
     store_tile,
     tiling,
     tokens,
@@ -102,7 +103,7 @@ def ssd_sweep(
         *(known or unused), *(out or unused),
         b, H, H // G, ceil_div(T, CHUNK_LENGTH), span_length, first_span, first_out,
         int(initial is not None), int(bool(known)), int(reverse), int(keep),
-        P, N, tile.p, tile.n, tile.stages,
+        P, N, tile.p, tile.n, pipeline_depth(values, 2),
     )  # fmt: skip
 
 

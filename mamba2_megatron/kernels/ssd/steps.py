@@ -190,8 +190,8 @@ def _step_grads(
     # The decay at t scales each pair of a source j < t and a reader i >= t. Every such pair is
     # added once and none is subtracted, so a tiny gradient keeps its digits beside large ones.
     d_log_a = _sum_parts(Near, plane, t, chunks, head, SLICES)  # both in t's half
-    far = _sum_parts(Far, plane, t, chunks, head, SLICES)  # one in each half
-    d_log_a += tl.where(q < HALF, far, tl.cumsum(far, 1, reverse=True))
+    far = _sum_parts(Far, plane, t - (q < HALF).to(tl.int32), chunks, head & (q > 0), SLICES)
+    d_log_a += tl.where(q < HALF, tl.cumsum(far, 1), far)  # one in each half
     read = _sum_parts(Read, plane, t, chunks, head, STATE_TILES)  # source before the chunk
     d_log_a += tl.cumsum(read, 1, reverse=True)
     written = _sum_parts(Written, plane, t - 1, chunks, head & (q > 0), STATE_TILES)  # reader after

@@ -27,22 +27,41 @@ class Tiling(NamedTuple):
     slices: int  # tiles across a head
     n: int  # state columns in one tile
     n_blocks: int  # tiles across the state
-    stages: int  # depth of the load pipeline
 
 
-def tiling(x: Tensor, N: int, *, widest_n: int = 128, stages: int = 2) -> Tiling:
+def tiling(x: Tensor, N: int, widest_n: int = 128) -> Tiling:
     """Fit a stage's preferred tile to the shape. fp32 takes four times the shared memory."""
-    P, widest_p = x.shape[-1], 64
-    if x.dtype == torch.float32:
-        widest_p, widest_n, stages = widest_p // 2, widest_n // 2, 1
-    p, n = (max(16, min(power_of_two(size), most)) for size, most in ((P, widest_p), (N, widest_n)))
-    return Tiling(p, ceil_div(P, p), n, ceil_div(N, n), stages)
+    widest = (32, 32) if x.dtype == torch.float32 else (64, widest_n)
+    P = x.shape[-1]
+    p, n = max(16, min(power_of_two(P), widest[0])), max(16, min(power_of_two(N), widest[1]))
+    return Tiling(p, ceil_div(P, p), n, ceil_div(N, n))
 
 
-def split_heads(slices: int, other_programs: int, wanted_programs: int) -> int:
-    """Among how many programs to share a group's `slices`, so that the grid fills the card."""
-    parts = min(slices, ceil_div(wanted_programs, other_programs))
-    return ceil_div(slices, ceil_div(slices, parts))
+def pipeline_depth(x: Tensor, wanted: int) -> int:
+    """How many turns of a loop are loaded at once, as far as shared memory allows."""
+    room = {80: 2, 90: 3, 100: 3, 103: 3}.get(capability(x.device), 1)
+    return 1 if x.dtype == torch.float32 else min(wanted, room)
+
+
+@cache
+def capability(device: torch.device) -> int:
+    """Such as 90 for Hopper, which the interpreter stands for."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    return 10 * major + minor
+
+
+def split_heads(slices: int, other_programs: int, at_once: int) -> int:
+    """Among how many programs to share a group's `slices`, if the card holds `at_once`."""
+
+    def turns(parts: int) -> int:
+        """Waves of programs, times the heads of each, plus its start-up counted as three more."""
+        return ceil_div(parts * other_programs, at_once) * (ceil_div(slices, parts) + 3)
+
+    best = 1
+    for parts in range(2, min(slices, 16) + 1):
+        if turns(parts) < 0.95 * turns(best):
+            best = parts
+    return best
 
 
 def aligned(t: Tensor) -> Tensor:
@@ -69,15 +88,10 @@ class PlainTiles(NamedTuple):
     columns: tl.constexpr
 
 
-@cache
-def has_copy_engine(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (9, 0)
-
-
 def matrices(t: Tensor, rows: int, columns: int) -> TensorDescriptor | PlainTiles:
     """Tiles of the last two axes of a 4-d tensor."""
     t = aligned(t)
-    if has_copy_engine(t.device):
+    if capability(t.device) >= 90:
         return TensorDescriptor(t, t.shape, t.stride(), [1, 1, rows, columns])
     strides = tuple(stride * t.element_size() for stride in t.stride()[:3])
     shape = tuple(16 * size for size in t.shape[2:])
@@ -138,7 +152,7 @@ def scores(
     own: Block, Own: Tiles, Other: Tiles, documents: Pointer, b: Int, g: Int, row: Int, column: Int,
     N_BLOCKS: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """C B^T (or B C^T) for two runs of 64 tokens; zero where their documents differ.
+    """C B^T (or B C^T) for two runs of tokens; zero where their documents differ.
 
     `own` is the first tile of `Own` at `row`, which the callers hold already.
     """
@@ -146,7 +160,7 @@ def scores(
     total = dot(own, load_tile(Other, b, g, column, 0).T)
     for n in range(BLOCK_N, N_BLOCKS * BLOCK_N, BLOCK_N):
         total = dot(load_tile(Own, b, g, row, n), load_tile(Other, b, g, column, n).T, total)
-    r = tl.arange(0, HALF)
+    r = tl.arange(0, own.shape[0])
     same = tl.load(documents + row + r)[:, None] == tl.load(documents + column + r)[None, :]
     return tl.where(same, total, 0.0)
 
