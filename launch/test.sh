@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 launch/install.sh test
+tests/interop/install_old_transformers.sh
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .

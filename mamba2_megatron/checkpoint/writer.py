@@ -162,5 +162,5 @@ def _share_to_write(pieces: Mapping[str, Piece], team: Team) -> list[str]:
 
 
 def _host_buffer(piece: Piece) -> Piece:
-    values = torch.empty(piece.box.shape, dtype=torch.float32, pin_memory=piece.values.is_cuda)
+    values = torch.zeros(piece.box.shape, dtype=torch.float32, pin_memory=piece.values.is_cuda)
     return Piece(piece.box, values)

@@ -76,16 +76,24 @@ def load_config(
 def _compose(overrides: list[str], config_dir: Path | None) -> tuple[DictConfig, dict[str, Any]]:
     ConfigStore.instance().store("schema", Config)
     with TemporaryDirectory() as copy, initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        # Hydra reads a copy, because a byte-order mark hides a file's "# @package" line from it.
-        for path in config_dir.glob("*/*.yaml") if config_dir else ():
-            target = Path(copy, path.parent.name, path.name)
-            target.parent.mkdir(exist_ok=True)
-            target.write_text(path.read_text("utf-8-sig"), "utf-8")
+        if config_dir:
+            _copy_groups(config_dir, Path(copy))
         search = f"hydra.searchpath=[{_quote(f'file://{copy}')}]"
         tree = compose("config", [*overrides, search], return_hydra_config=True)
     with open_dict(tree):
         choices = dict(tree.pop("hydra").runtime.choices)
     return tree, choices
+
+
+def _copy_groups(source: Path, target: Path) -> None:
+    """Hydra needs an experiment's very first line to say this, with no byte-order mark before."""
+    header = "# @package _global_\n"
+    for path in source.glob("*/*.yaml"):
+        group, text = path.parent.name, path.read_text("utf-8-sig")
+        if group in ("experiment", "recipe") and not text.startswith(header):
+            text = header + text
+        (target / group).mkdir(exist_ok=True)
+        (target / group / path.name).write_text(text, "utf-8")
 
 
 def _adopt(config: Config, architecture: ModelConfig, chosen: list[str]) -> None:

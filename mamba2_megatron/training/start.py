@@ -2,13 +2,13 @@
 
 import errno
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.utils.deterministic
 
 from mamba2_megatron.config.model import MAMBA
 from mamba2_megatron.config.schema import Config
@@ -39,7 +39,10 @@ def train(
         job.watch(run_dir)
         config = _for_device(config, job.device)
         data = TrainingData(config.data, config.train.seed, config.model.vocab_size)
-        _prepare_device(config, job.device)
+        _check_kernels(config, job.device)
+        if config.train.deterministic:  # after the check, whose references need not be
+            torch.use_deterministic_algorithms(True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         model = _build_model(config, job.device)
         optimizer = Optimizer(model.parameters, model.no_weight_decay, config.optim)
         state = TrainState(config, job, data, optimizer)
@@ -59,10 +62,9 @@ def train(
         with Report(config, job, run_id) as report:
             report.introduce(data)
             report.rewind(state.progress.step)
+            trainer = Trainer(config, job, data, batches, model, optimizer, state, report)
             try:
-                return Trainer(config, job, data, batches, model, optimizer, state, report).run(
-                    stop
-                )
+                return trainer.run(stop)
             except UserError:
                 job.expect_io()
                 state.finish_saving()  # the ranks are sound, so a save under way can end well
@@ -76,11 +78,7 @@ def _for_device(config: Config, device: torch.device) -> Config:
     return replace(config, train=replace(config.train, precision=precision))
 
 
-def _prepare_device(config: Config, device: torch.device) -> None:
-    if config.train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+def _check_kernels(config: Config, device: torch.device) -> None:
     model, tp = config.model, config.parallel.tp
     if device.type == "cuda" and config.guard.check_kernels and MAMBA in model.pattern:
         from mamba2_megatron.kernels.selfcheck import check_kernels
@@ -111,6 +109,7 @@ def _build_model(config: Config, device: torch.device) -> TrainStep:
         seed=None,
         precision=config.train.precision,
         recompute=config.train.recompute,
+        cuda_graphs=config.train.cuda_graphs,
     )
 
 

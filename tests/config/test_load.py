@@ -94,7 +94,7 @@ def test_paths_need_no_quoting(name):
 def test_a_users_own_experiment_is_checked_too(tmp_path):
     (tmp_path / "experiment").mkdir()
     path = tmp_path / "experiment/mine.yaml"
-    text = "# @package _global_\ndefaults:\n  - override /model: mamba2_370m\ntrain:\n  steps: 7\n"
+    text = "defaults:\n  - override /model: mamba2_370m\ntrain:\n  steps: 7\n"
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")  # as Windows saves it
     config = load_config(["experiment=mine"], tmp_path)
     assert (config.train.steps, config.optim.lr, config.run.dir) == (7, 1.5e-3, "runs/mine")
