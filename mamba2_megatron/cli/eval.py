@@ -9,6 +9,7 @@ Tasks need the `eval` extra, and the harness downloads their data.
 
 import argparse
 import json
+import os
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -58,6 +59,8 @@ def run(args: argparse.Namespace) -> None:
     vocab_size, known = source.model_config.vocab_size, find_tokenizer(source, args.tokenizer)
     files = {prefix: open_samples(prefix, settings, vocab_size, known) for prefix in args.data}
     if tasks:
+        # Or datasets would report to a server even when a task's files are local.
+        os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         from mamba2_megatron.interop import harness
 
         tokenizer = known or options.needed_tokenizer(args, source)

@@ -11,6 +11,7 @@ import json
 import logging
 import secrets
 from collections.abc import Iterable
+from typing import Any
 
 from mamba2_megatron.cli import options
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
     keys = ("temperature", "top_k", "top_p", "seed")
     given = {key: value for key in keys if (value := getattr(args, key)) is not None}
-    defaults = {"temperature": 1.0, "seed": secrets.randbits(32)}
+    defaults: dict[str, Any] = {"temperature": 1.0, "seed": secrets.randbits(32)}
     sampling = Sampling(**defaults | given) if given else GREEDY
     device, dtype = options.placement(args)
     source = open_source(args.source)

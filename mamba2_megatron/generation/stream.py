@@ -43,12 +43,9 @@ def generate(
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     sampling: Sampling = GREEDY,
-    *,
-    end_token: int | None = None,
-    vocab_size: int | None = None,
+    **limits: int | None,
 ) -> list[list[int]]:
     """All of `stream_tokens` at once: the new tokens of each prompt."""
-    limits = {"end_token": end_token, "vocab_size": vocab_size}
     steps = list(stream_tokens(model, prompts, max_new_tokens, sampling, **limits))
     return [[step[row] for step in steps if row in step] for row in range(len(prompts))]
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
 from mamba2_megatron.config.model import ModelConfig
@@ -21,12 +23,21 @@ from mamba2_megatron.parallel.context import Span
 
 Read = Callable[[str], Tensor]
 TOKENS, CHUNK = 72, 32  # more than one chunk, for them and for us
-TOLERANCE = 1e-3  # of a layer's output. Rounding leaves about 1e-6.
+TOLERANCE = 1e-3  # of what a layer adds to the residual
 
 
 class ExportDiffers(UserError):
     def __init__(self, how: str) -> None:
         super().__init__(f"The export is not the same model, so nothing was written: {how}.")
+
+
+def require_transformers(least: str) -> None:
+    """Refuse now what `check_function` would refuse once all the weights had been written."""
+    if Version(installed := version("transformers")) < Version(least):
+        raise UserError(
+            f"This export needs transformers {least} or later, and so does checking it. Upgrade "
+            f"from {installed}, or add --no-check."
+        )
 
 
 def check_round_trip(folder: Path, config: ModelConfig, read: Read) -> None:
@@ -58,9 +69,8 @@ def check_function(folder: Path, target: Format, fitted: Fitted, read: Read) -> 
     try:
         model = _streaming_model(folder, target)
         for index, layer in enumerate(model.base_model.layers):
-            layer.register_forward_hook(
-                partial(_compare_layer, index, *residuals[index : index + 2])
-            )
+            before, after = residuals[index : index + 2]
+            layer.register_forward_hook(partial(_compare_layer, index, before, after))
         theirs = model(tokens, use_cache=False).logits
     except ExportDiffers:
         raise
@@ -135,9 +145,9 @@ def _compare_layer(
 ) -> Any:
     """A forward hook, which hands our residual on in place of theirs."""
     theirs = output[0] if isinstance(output, tuple) else output
-    _compare(
-        f"the outputs of layer {index}", theirs, after, (after - before).norm() + after.norm() / 100
-    )
+    # The second term allows for rounding the sum, when a layer adds little to a large residual.
+    scale = (after - before).norm() + after.norm() / 100
+    _compare(f"the outputs of layer {index}", theirs, after, scale)
     return (after, *output[1:]) if isinstance(output, tuple) else after
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from mamba2_megatron.config.model import MAMBA
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.interop.check import check_function, check_round_trip
+from mamba2_megatron.interop.check import check_function, check_round_trip, require_transformers
 from mamba2_megatron.interop.fillers import Fitted
 from mamba2_megatron.interop.formats import MambaSsm, Wrapped, format_for_export, wrapped
 from mamba2_megatron.interop.formats.base import Format
@@ -63,12 +63,14 @@ def export(
     target = format_for_export(weights.model_config, library)
     fitted = target.fit(weights.model_config)
     job = _Export(weights, target, fitted, dtype, find_tokenizer(weights, tokenizer))
+    if check and job.needs_grouped_norm:
+        require_transformers(GROUPED_NORM_SINCE)
 
     with _draft_of(out) as draft:
         job.write(draft, shard_bytes)
         if check:
             check_round_trip(draft, fitted.original, job.read)
-            if not isinstance(target, MambaSsm | Wrapped):
+            if target.native:
                 check_function(draft, target, fitted, job.read)
     logger.info("Wrote %s as %s%s.", out, target.class_name, ", and checked it" if check else "")
     for caveat in caveats(target, fitted, job.needs_grouped_norm):
@@ -87,8 +89,8 @@ class _Export:
 
     @property
     def needs_grouped_norm(self) -> bool:
-        config, native = self.fitted.config, not isinstance(self.target, MambaSsm | Wrapped)
-        return native and MAMBA in config.pattern and config.n_groups > 1
+        config = self.fitted.config
+        return self.target.native and MAMBA in config.pattern and config.n_groups > 1
 
     def read(self, name: str) -> Tensor:
         """One of the source's weights, as it is exported."""

@@ -84,7 +84,7 @@ class Harness(TemplateLM):
             )
         # Longest first: batches need little padding, and a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
-        scores = {}
+        scores: dict[int, tuple[float, bool]] = {}
         for batch in self._batches(order):
             found = self._score([rows[i] for i in batch], [lengths[i] for i in batch])
             scores.update(zip(batch, found, strict=True))
@@ -100,7 +100,8 @@ class Harness(TemplateLM):
                 tokens, self.eot_token_id, self.max_length, 1
             ):
                 owners.append(index)
-                windows.append((None, *utils.make_disjoint_window(window)))
+                context, answer = utils.make_disjoint_window(window)
+                windows.append((None, context, answer))
         totals = [0.0] * len(requests)
         for index, (score, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
             totals[index] += score
@@ -110,7 +111,7 @@ class Harness(TemplateLM):
         alike: dict[str, list[int]] = {}
         for index, request in enumerate(requests):
             alike.setdefault(json.dumps(request.args[1], sort_keys=True), []).append(index)
-        texts = {}
+        texts: dict[int, str] = {}
         for settings, indices in alike.items():
             for batch in self._batches(indices):
                 prompts = [requests[i].args[0] for i in batch]
@@ -139,10 +140,8 @@ class Harness(TemplateLM):
     def _complete(self, prompts: list[str], settings: dict[str, Any], seed: int) -> list[str]:
         settings = dict(normalize_gen_kwargs(settings))
         stops, new_tokens = [s for s in settings.pop("until") if s], settings.pop("max_gen_toks")
-        choice = {
-            key: settings.pop(key) for key in ("temperature", "top_k", "top_p") if key in settings
-        }
-        sampling = Sampling(**{"temperature": float(settings.pop("do_sample"))} | choice, seed=seed)
+        temperature = settings.pop("temperature", 1.0) * settings.pop("do_sample")
+        sampling = Sampling(temperature, settings.pop("top_k", 0), settings.pop("top_p", 1), seed)
         if settings:
             raise UserError(f"The task generates with {min(settings)}, which this package lacks.")
         if (room := self.max_length - new_tokens) < 1:

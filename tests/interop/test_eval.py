@@ -73,8 +73,9 @@ def test_perplexity_is_that_of_the_rows(exported, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_scores_equal_those_of_the_harness_on_our_export(exported, tmp_path, capsys):
+def test_scores_equal_those_of_the_harness_on_our_export(exported, tmp_path, capsys, monkeypatch):
     lm_eval = pytest.importorskip("lm_eval")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 

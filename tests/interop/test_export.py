@@ -31,6 +31,8 @@ from tests.interop.models import (
     trained,
 )
 
+pytest.importorskip("transformers", "5.23", reason="older ones normalise groups wrongly")
+
 ROOT = Path(__file__).parents[2]
 OLD_TRANSFORMERS = ROOT / ".venv/old-transformers"
 WRAPPER = "Mamba2Megatron"
@@ -170,6 +172,14 @@ def test_limits_are_stated_on_export_and_in_the_card(tmp_path, capsys):
         printed = capsys.readouterr().err
         assert expected in printed and "no tokenizer" in printed
         assert expected in (source / "out/README.md").read_text()
+
+
+def test_a_transformers_too_old_for_the_check_is_named(exported, monkeypatch):
+    monkeypatch.setattr("mamba2_megatron.interop.check.version", lambda _: "5.9.0")
+    ours = scrambled(pattern="M", n_groups=2)
+    with pytest.raises(UserError, match=r"needs transformers 5\.23\.0"):
+        exported(ours)
+    assert_same_model(load_model(exported(ours, "unchecked", check=False)), ours)
 
 
 def test_the_wrapper_ignores_padding_and_trains(exported, tmp_path):

@@ -15,6 +15,8 @@ from mamba2_megatron.interop.formats.base import Settings
 from mamba2_megatron.model.size import parameter_count
 from tests.interop.models import assert_same_model, random_tokens, scrambled
 
+pytest.importorskip("transformers", "5.23", reason="older ones normalise groups wrongly")
+
 COMMON = dict(vocab_size=272, hidden_size=32)
 PAIRS = dict(num_hidden_layers=2, num_attention_heads=4, intermediate_size=48)
 MAMBA2 = dict(num_hidden_layers=2, num_heads=8, head_dim=8, state_size=8, chunk_size=16)

@@ -78,6 +78,7 @@ class Format(ABC):
 
     class_name: ClassVar[str]
     model_type: ClassVar[str]
+    native: ClassVar[bool] = True  # the class is part of transformers
 
     # Their names for the modules.
     embedding: ClassVar[str]

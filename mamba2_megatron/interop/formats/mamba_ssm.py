@@ -12,6 +12,7 @@ MLP_MULTIPLE = 128  # it rounds the MLP's width up to this
 
 class MambaSsm(Format):
     class_name, model_type = "MambaLMHeadModel", "mamba_ssm"
+    native = False
     embedding, layers, final_norm = "backbone.embedding", "backbone.layers", "backbone.norm_f"
     modules: ClassVar = Format.modules | {MLP: ("norm2", "mlp")}
     renamed: ClassVar = {MLP: {"in_proj.weight": "fc1.weight", "out_proj.weight": "fc2.weight"}}

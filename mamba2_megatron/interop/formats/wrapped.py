@@ -26,6 +26,7 @@ class Mamba2MegatronForCausalLM(WrapperForCausalLM):
 
 class Wrapped(Format):
     class_name, model_type = "Mamba2MegatronForCausalLM", "mamba2_megatron"
+    native = False
     embedding, layers, final_norm = "model.embedding", "model.layers", "model.norm_f"
     head = "model.lm_head"
     renamed: ClassVar = {}

@@ -32,7 +32,9 @@ def decode_mamba(
 ) -> None:
     (b, H, P, N), (D, W) = carried[0].shape, weights[0].shape
     block_n, overlap = max(16, power_of_two(N)), can_overlap(projected.device)
-    block_p = max(16, min(power_of_two(P), STATE_TILE // block_n) if b * H >= FULL_GRID else 0)
+    block_p = 16  # while there are too few heads to fill the card
+    if b * H >= FULL_GRID:
+        block_p = max(16, min(power_of_two(P), STATE_TILE // block_n))
     _mamba[(b * H * ceil_div(P, block_p),)](
         projected, *weights, *carried, step, gated, H, P, (D - H * P) // (2 * N), N, W, WINDOW,
         block_p, block_n, overlap, num_warps=4, num_stages=1, launch_pdl=overlap,
@@ -53,6 +55,7 @@ def decode_projection(
     (M, K), overlap = matrix.shape, can_overlap(x.device)
     row_bytes = ceil_div(K, COLUMNS) * COLUMNS * matrix.element_size()
     rows = next((n for n in (8, 4, 2) if n * row_bytes <= MATRIX_TILE and n * FULL_GRID <= M), 1)
+    # With 168 registers a thread, three programs share a multiprocessor.
     _projection[(ceil_div(M, rows),)](
         x, update, norm_weight, matrix, y, total, eps, M, K, rows, COLUMNS, ceil_div(K, COLUMNS),
         overlap, num_warps=4, maxnreg=168, launch_pdl=overlap,
