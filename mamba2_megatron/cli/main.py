@@ -10,7 +10,13 @@ from mamba2_megatron.cli import eval, export, generate, prepare, train
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.launch import Exit, Launch
 
-COMMANDS = {"prepare": prepare, "train": train, "eval": eval, "generate": generate, "export": export}
+COMMANDS = {
+    "prepare": prepare,
+    "train": train,
+    "eval": eval,
+    "generate": generate,
+    "export": export,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
