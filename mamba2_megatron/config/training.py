@@ -29,9 +29,7 @@ class TrainConfig:
         _at_least(0, "train", self, "seed", "valid_every")
         if self.seed >= 2**32:
             raise UserError(f"train.seed must be below 2**32, not {self.seed}.")
-        if self.precision == "fp8":
-            raise UserError("train.precision=fp8 is not supported yet. Use bf16 or fp32.")
-        _one_of("train.precision", self.precision, "auto", "fp32", "bf16")
+        _one_of("train.precision", self.precision, "auto", "fp32", "bf16", "fp8")
         _one_of("train.recompute", self.recompute, "none", "selective", "full")
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mamba2_megatron.model.fp8 import Fp8Linear, Fp8Weight
+
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += a @ b`, with no rounding to the narrower dtype of `a` and `b`."""
@@ -20,9 +22,11 @@ class Projection(nn.Linear):
 
     With `accumulate_in_place`, the backward matmul adds into `weight.grad`, which must exist, and
     autograd never sees that gradient. Only the train step, which owns the gradients, turns it on.
+    It may also set `fp8`, and then keeps that in step with the weight.
     """
 
     accumulate_in_place = False
+    fp8: Fp8Weight | None = None
 
     def __init__(self, in_features: int, out_features: int, **factory: Any) -> None:
         super().__init__(in_features, out_features, bias=False, **factory)
@@ -31,6 +35,8 @@ class Projection(nn.Linear):
         pass
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.fp8 is not None:
+            return Fp8Linear.apply(x, self.fp8)
         if self.accumulate_in_place:
             return _AccumulatingLinear.apply(x, self.weight)
         return F.linear(x, self.weight)

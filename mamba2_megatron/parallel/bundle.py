@@ -5,6 +5,8 @@ it is sharded. Working copies are the model's own parameters: plain tensors, wit
 stacked and in the compute dtype. Each has an fp32 `.grad`, in which micro-batches accumulate.
 """
 
+from typing import Protocol
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,13 +14,21 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from mamba2_megatron.parallel.stored import Stored, by_parameter
 
-ROW_ALIGNMENT = 16  # tensor cores are slower on other widths
+ROW_ALIGNMENT = 64  # so that each row of a projection's output starts on a cache line
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's piece, outside autograd."""
     with torch.no_grad():
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class Derived(Protocol):
+    """Something computed from a working copy, which must follow it."""
+
+    def refresh(self) -> None: ...
+
+    def free(self) -> None: ...
 
 
 class Bundle(nn.Module):
@@ -48,6 +58,7 @@ class Bundle(nn.Module):
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, copy)
             self.copies.append((copy, [part.local_shape(ranks)[0] for part in its_parts]))
+        self.derived: list[Derived] = []
         self.free()
 
     def as_masters(self, pieces: list[Tensor]) -> list[Tensor]:
@@ -71,10 +82,14 @@ class Bundle(nn.Module):
                 copy[sum(rows) :] = 0
             targets += copy[: sum(rows)].split(rows)
         torch._foreach_copy_(targets, [local(master) for master in self.masters])
+        for derived in self.derived:
+            derived.refresh()
 
     def free(self) -> None:
         for copy, _ in self.copies:
             copy.untyped_storage().resize_(0)
+        for derived in self.derived:
+            derived.free()
 
     def zero_gradients(self) -> None:
         for copy, _ in self.copies:

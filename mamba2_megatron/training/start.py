@@ -72,10 +72,21 @@ def train(
 
 
 def _for_device(config: Config, device: torch.device) -> Config:
+    if config.train.precision == "fp8":
+        _require_fp8(device)
     if config.train.precision != "auto":
         return config
     precision = "bf16" if device.type == "cuda" else "fp32"
     return replace(config, train=replace(config.train, precision=precision))
+
+
+def _require_fp8(device: torch.device) -> None:
+    on_gpu = device.type == "cuda"
+    if not on_gpu or torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(
+            "train.precision=fp8 needs a GPU of compute capability 8.9 or later, such as an H100, "
+            f"and this is {torch.cuda.get_device_name(device) if on_gpu else 'a CPU'}. Use bf16."
+        )
 
 
 def _check_kernels(config: Config, device: torch.device) -> None:

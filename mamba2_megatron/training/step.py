@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mamba2_megatron.config.model import ATTENTION, ModelConfig
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.fp8 import Fp8Weight
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.model.size import layer_flops
@@ -23,7 +24,7 @@ from mamba2_megatron.parallel.transfer import connect, to_device
 from mamba2_megatron.parallel.weights import Weights
 from mamba2_megatron.training.replay import Recording
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # of activations
 
 
 @dataclass
@@ -80,7 +81,7 @@ class TrainStep:
         cuda_graphs: bool = True,
     ) -> None:
         if precision not in DTYPES:
-            raise UserError(f"train.precision is {precision!r}. Choose {' or '.join(DTYPES)}.")
+            raise UserError(f"train.precision is {precision!r}. Choose from {', '.join(DTYPES)}.")
         if recompute not in ("none", "selective", "full"):
             raise UserError(f"train.recompute is {recompute!r}. Choose none, selective or full.")
         self.mesh, self.device, self.micro_batch = mesh, device, micro_batch
@@ -105,6 +106,8 @@ class TrainStep:
         # The last cost was the output projection's, which is no layer.
         self.stage_layers = [range(len(config.pattern))[run.start : run.stop] for run in runs]
         self.weights = self._own_weights(DTYPES[precision])
+        if precision == "fp8":
+            self._use_fp8()
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
         self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
         self._micro_batches: list[_MicroBatch] = []
@@ -216,6 +219,14 @@ class TrainStep:
     ) -> None:
         if self.mesh.fsdp is not None:  # only sharded weights listen, and each call cuts a graph
             self._recording.on_host(partial(event, layer, then))
+
+    def _use_fp8(self) -> None:
+        """For the layers' projections. The embedding and the output projection stay in bf16."""
+        for index, bundle in self.weights.layers.items():
+            for projection in self.model.layers[index].modules():
+                if isinstance(projection, Projection):
+                    projection.fp8 = Fp8Weight(projection.weight)
+                    bundle.derived.append(projection.fp8)
 
     def _own_weights(self, dtype: torch.dtype) -> Weights:
         model, stages = self.model, self._pipeline.stages

@@ -22,7 +22,7 @@ from mamba2_megatron.errors import UserError
         ("optim.warmup_share=100", "set optim.warmup_steps"),
         ("train.steps=0", "train.steps must be 1 or more"),
         ("train.micro_batch=5", "not a multiple of train.micro_batch=5"),
-        ("train.precision=fp8", "not supported yet"),
+        ("train.precision=fp16", "one of auto, fp32, bf16, fp8"),
         ("train.precision=fp16", "one of auto, fp32, bf16"),
         ("model.head_dim=48", "model.head_dim is 48"),
         ("data.seq_len=0", "data.seq_len must be 1 or more"),

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction
 
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
+from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Fp8, quantise
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.kernels.ssd import ssd
@@ -37,6 +38,10 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
         history = new(b, 3, D) if packed else None
         arguments = new(b, T, D), new(D, 4), new(D)
         differentiate(causal_conv(*arguments, history=history, seq_idx=seq_idx, backend="triton"))
+    elif op == "fp8":
+        x = new(b * T, D).detach()
+        for kind in PRECISE, WIDE_RANGE:
+            quantise(x, Fp8.empty_like(x, kind), backend="triton")
     elif op == "elementwise":
         x, angles = new(b, T, 4, 80), torch.empty(T, 20)
         differentiate(rotary(x, angles, angles, backend="triton"))

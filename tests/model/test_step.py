@@ -110,10 +110,10 @@ def test_the_hot_path_is_lean(monkeypatch):
     with Operations() as operations:
         step.forward_backward(*run.batch(0))
     seen = operations.seen
-    # 4 micro-batches of 60 tokens; 152 projected columns and 104 logits, padded to 160 and 112.
-    assert seen["mm", (60, 160)] == 4 * 3
-    assert seen["mm", (20, 112)] == 4 * 3
-    assert not [shape for _, shape in seen if shape[-2:] in ((60, 112), (30, 112), (60, 104))]
+    # 4 micro-batches of 60 tokens; 152 projected columns and 104 logits, padded to 192 and 128.
+    assert seen["mm", (60, 192)] == 4 * 3
+    assert seen["mm", (20, 128)] == 4 * 3
+    assert not [shape for _, shape in seen if shape[-2:] in ((60, 128), (30, 128), (60, 104))]
     assert seen["_foreach_copy_", ()] == len(step.weights.bundles)  # the casts, once a step
     assert not seen["_local_scalar_dense", ()]
 

@@ -67,6 +67,13 @@ def test_the_same_on_gloo(ranks, exact, layout):
     assert_as_accurate(MODEL, ranks.run(run.world_size, train, run), train(RUN), exact)
 
 
+@pytest.mark.gpu
+def test_fp8_on_a_mixed_layout(on_nccl, exact):
+    layouts = "tp=2 sp=1 cp=2 keep_gathered=0 recompute=full precision=fp8", "dp=1 precision=fp8"
+    mixed, (alone,) = (on_nccl(train, layout) for layout in layouts)
+    assert_as_accurate(MODEL, mixed, alone, exact)
+
+
 def eager_and_replayed(run):
     torch.use_deterministic_algorithms(True)
     reports = [train(run, cuda_graphs=on) for on in (False, True)]
@@ -80,6 +87,7 @@ def eager_and_replayed(run):
     [
         ("dp=1 steps=3", "MM-"),
         ("dp=1 steps=3 packed=0", "M*-"),
+        ("dp=1 steps=3 precision=fp8", "MM-"),
         ("dp=2 steps=3 recompute=selective", "MM-"),
         ("dp=2 steps=3 micro_batch=2 recompute=full", "MM-"),
     ],
@@ -105,3 +113,11 @@ def step_with_waits_forbidden(run):
 @pytest.mark.parametrize("layout", ["dp=1", "cp=2"])
 def test_a_step_never_waits_for_the_gpu(on_nccl, layout):
     assert min(on_nccl(step_with_waits_forbidden, layout)) > 0
+
+
+@pytest.mark.slow
+def test_fp8_on_gloo(ranks):
+    run = replace(RUN, precision="fp8", seq_len=64)
+    mixed = run.on("tp=2 sp=1 cp=2 keep_gathered=0 recompute=full")
+    exact = train(replace(run, precision="fp32"))
+    assert_as_accurate(MODEL, ranks.run(4, train, mixed), train(run), exact)
