@@ -52,4 +52,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+    power = 1
+    while power < at_least:  # a loop, because torch.compile cannot count a symbolic size's bits
+        power *= 2
+    return power

@@ -1,9 +1,10 @@
 """Check the kernels against their references before a run: some Triton versions miscompile."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.kernels.backend import Backend, logger
 from mamba2_megatron.kernels.conv import causal_conv
+from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Fp8, quantise
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 
@@ -74,12 +76,28 @@ def check_kernels(
             scale = exact.norm().clamp(min=LENGTH**0.5)
             error = ((got[name] - exact).norm() / scale).item()
             if not error < (1e-3 if dtype == torch.float32 else 2e-2):
-                raise UserError(
-                    f"The Triton kernel for {kernel} is wrong on this machine: {name} is off "
-                    f"by {error:.2g} of its size, with Triton {version('triton')} and torch "
-                    f"{torch.__version__}. Training would be silently wrong. Install torch 2.11 "
-                    "with Triton 3.6, which are tested, and please report this message."
-                )
+                raise _wrong(kernel, f"{name} is off by {error:.2g} of its size")
+
+
+def check_fp8(widths: Iterable[int], device: torch.device | str) -> None:
+    """Quantising must be exact, for rows of each of these widths."""
+    generator = torch.Generator(device).manual_seed(0)
+    for width, dtype in product(widths, (PRECISE, WIDE_RANGE)):
+        x = torch.randn(LENGTH, width, generator=generator, device=device).bfloat16()
+        got, want = Fp8.empty_like(x, dtype), Fp8.empty_like(x, dtype)
+        quantise(x, got, torch.ones((), device=device), backend="triton")
+        with _unlogged():
+            quantise(x, want, torch.ones((), device=device), backend="torch")
+        if not all(torch.equal(a.float(), b.float()) for a, b in zip(got, want, strict=True)):
+            raise _wrong("FP8", f"rows of {width} values differ from the reference")
+
+
+def _wrong(kernel: str, fault: str) -> UserError:
+    return UserError(
+        f"The Triton kernel for {kernel} is wrong on this machine: {fault}, with Triton "
+        f"{version('triton')} and torch {torch.__version__}. Training would be silently wrong. "
+        "Install torch 2.11 with Triton 3.6, which are tested, and please report this message."
+    )
 
 
 def _ssd_of_copies(backend: Backend, **inputs: Any) -> Tensor:

@@ -21,10 +21,13 @@ class Fp8Weight:
             )
         self.weight = weight
         self._copies: Fp8 | None = None
+        # The last scales of the weight, the input and the output's gradient.
+        self.guesses = [torch.ones((), device=weight.device) for _ in range(3)]
 
     def refresh(self) -> None:
         weight = self.weight.detach()
-        self._copies = quantise(weight, self._copies or Fp8.empty_like(weight, PRECISE))
+        copies = self._copies or Fp8.empty_like(weight, PRECISE)
+        self._copies = quantise(weight, copies, self.guesses[0])
 
     def free(self) -> None:
         self._copies = None
@@ -41,7 +44,7 @@ class Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Fp8Weight) -> Tensor:
         rows, w = x.flatten(0, -2), weight.copies
-        x8 = quantise(rows, Fp8.empty_like(rows, PRECISE))
+        x8 = quantise(rows, Fp8.empty_like(rows, PRECISE), weight.guesses[1])
         ctx.weight = weight
         ctx.save_for_backward(x8.transposed, x8.unit)
         return product(x8.values, x8.unit, w.values, w.unit, x.dtype).view(*x.shape[:-1], -1)
@@ -49,7 +52,7 @@ class Fp8Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         (x_transposed, x_unit), rows, w = ctx.saved_tensors, dy.flatten(0, -2), ctx.weight.copies
-        dy8 = quantise(rows, Fp8.empty_like(rows, WIDE_RANGE))
+        dy8 = quantise(rows, Fp8.empty_like(rows, WIDE_RANGE), ctx.weight.guesses[2])
         ctx.weight.weight.grad += product(dy8.transposed, dy8.unit, x_transposed, x_unit, dy.dtype)
         dx = product(dy8.values, dy8.unit, w.transposed, w.unit, dy.dtype)
         return dx.view(*dy.shape[:-1], -1), None

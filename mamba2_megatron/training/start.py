@@ -44,6 +44,10 @@ def train(
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         model = _build_model(config, job.device)
+        if config.train.precision == "fp8" and config.guard.check_kernels:
+            from mamba2_megatron.kernels.selfcheck import check_fp8
+
+            check_fp8(model.projection_widths(), job.device)
         optimizer = Optimizer(model.parameters, model.no_weight_decay, config.optim)
         state = TrainState(config, job, data, optimizer)
 

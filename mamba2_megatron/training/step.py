@@ -123,6 +123,11 @@ class TrainStep:
         """Set the weights from whole tensors. `whole` is called from several threads."""
         self.weights.load(whole)
 
+    def projection_widths(self) -> list[int]:
+        """Of the inputs and outputs of this rank's layers' projections, each once."""
+        copies = (copy for bundle in self.weights.layers.values() for copy, _ in bundle.copies)
+        return sorted({size for copy in copies for size in copy.shape})
+
     def forward_backward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
         """Set every parameter's gradient, and return the mean loss of the global batch."""
         if len(tokens) == 0 or len(tokens) % self.micro_batch:

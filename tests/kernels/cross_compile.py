@@ -41,7 +41,7 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
     elif op == "fp8":
         x = new(b * T, D).detach()
         for kind in PRECISE, WIDE_RANGE:
-            quantise(x, Fp8.empty_like(x, kind), backend="triton")
+            quantise(x, Fp8.empty_like(x, kind), torch.ones(()), backend="triton")
     elif op == "elementwise":
         x, angles = new(b, T, 4, 80), torch.empty(T, 20)
         differentiate(rotary(x, angles, angles, backend="triton"))

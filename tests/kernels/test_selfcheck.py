@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.kernels.selfcheck import check_kernels
+from mamba2_megatron.kernels.selfcheck import check_fp8, check_kernels
 from tests.kernels.oracle import DEVICE, HALF
 
 pytestmark = pytest.mark.slow
@@ -29,3 +29,19 @@ def test_one_wrong_tile_in_the_backward_pass_is_caught(monkeypatch):
     monkeypatch.setattr(autograd, "score_grads", wrong)
     with pytest.raises(UserError, match="ssd is wrong on this machine: the gradient of B"):
         check_kernels(**SIZES, dtype=HALF, packed=False)
+
+
+@pytest.mark.gpu
+def test_a_wrong_fp8_copy_is_caught(monkeypatch):
+    from mamba2_megatron.kernels.fp8 import stages
+
+    check_fp8([144], DEVICE)
+    right = stages.quantise_pass
+
+    def wrong(x, guess, values, transposed, *rest):
+        right(x, guess, values, transposed, *rest)
+        transposed.view(torch.uint8)[1::4] = 0
+
+    monkeypatch.setattr(stages, "quantise_pass", wrong)
+    with pytest.raises(UserError, match="FP8 is wrong on this machine: rows of 144"):
+        check_fp8([144], DEVICE)

@@ -9,18 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer
-from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher
+from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
 
 TAPS = 4
-BLOCK_CHANNELS, WARPS, STAGES = 256, 2, 8
+BLOCK_CHANNELS, WARPS, STAGES = 256, 2, 6
 
 
 def run_length(x: Tensor, longest: int) -> int:
-    """Tokens for one program: long to spread its start-up, but enough programs to fill the card."""
+    """Tokens for one program: many, to spread its start-up, unless that would idle the card."""
     b, T, D = x.shape
-    runs = max(1, 4 * FULL_GRID // (b * ceil_div(D, BLOCK_CHANNELS)))  # all resident at once
-    return max(16, min(longest, ceil_div(T, runs)))
+    runs = max(1, 3 * FULL_GRID // (b * ceil_div(D, BLOCK_CHANNELS)))  # all resident at once
+    return max(16, min(longest, power_of_two(ceil_div(T, runs))))
 
 
 def _by_rows(t: Tensor) -> tuple[Tensor, int, int]:
