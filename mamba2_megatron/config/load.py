@@ -1,6 +1,7 @@
 """From Hydra overrides to a `Config`. OmegaConf goes no further than this file."""
 
 import difflib
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -75,10 +76,12 @@ def load_config(
 
 def _compose(overrides: list[str], config_dir: Path | None) -> tuple[DictConfig, dict[str, Any]]:
     ConfigStore.instance().store("schema", Config)
-    with TemporaryDirectory() as copy, initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+    # Hydra takes the first file of a name that it finds, so the user's groups come before ours.
+    with TemporaryDirectory() as first, initialize_config_dir(first, version_base="1.3"):
+        shutil.copy(CONF_DIR / "config.yaml", first)
         if config_dir:
-            _copy_groups(config_dir, Path(copy))
-        search = f"hydra.searchpath=[{_quote(f'file://{copy}')}]"
+            _copy_groups(config_dir, Path(first))
+        search = f"hydra.searchpath=[{_quote(f'file://{CONF_DIR}')}]"
         tree = compose("config", [*overrides, search], return_hydra_config=True)
     with open_dict(tree):
         choices = dict(tree.pop("hydra").runtime.choices)
@@ -147,6 +150,8 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return _no_such_setting(str(error.full_key))
     if isinstance(error, OmegaConfBaseException):
+        if "is not a ListConfig" in str(error):
+            return f"{error.full_key} is a list. Put it in brackets: '{error.full_key}=[...]'."
         return f"{error.full_key or 'A setting is wrong'}: {str(error).splitlines()[0]}"
     return " ".join(str(error).split())
 

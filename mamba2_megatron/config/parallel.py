@@ -113,7 +113,7 @@ class Job:
         if left_over:
             yield (
                 f"train.global_batch={self.global_batch} is not a multiple of train.micro_batch="
-                f"{self.micro_batch} x {dp} data-parallel rank(s)"
+                f"{self.micro_batch} x {dp} data-parallel rank(s): change one of them"
             )
         if layout.interleave > 1 and pp == 1:
             yield "parallel.interleave needs parallel.pp above 1"

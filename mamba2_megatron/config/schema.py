@@ -69,6 +69,11 @@ class Config:
             group.check()
         if self.data.seq_len < 1:
             raise UserError(f"data.seq_len must be 1 or more, not {self.data.seq_len}.")
+        if not 0 <= (self.data.end_token or 0) < self.model.vocab_size:
+            raise UserError(
+                f"data.end_token is {self.data.end_token}, outside the model's vocabulary of "
+                f"{self.model.vocab_size}. Give the id that ends a document in the token files."
+            )
         parse_sources("data.train", self.data.train)
         parse_sources("data.valid", self.data.valid)
         if self.guard.spike_factor and not self.checkpoint.every:

@@ -23,7 +23,8 @@ from mamba2_megatron.errors import UserError
         ("train.steps=0", "train.steps must be 1 or more"),
         ("train.micro_batch=5", "not a multiple of train.micro_batch=5"),
         ("train.precision=fp16", "one of auto, fp32, bf16, fp8"),
-        ("train.precision=fp16", "one of auto, fp32, bf16"),
+        ("run.allow_changes=optim.lr", "Put it in brackets: 'run.allow_changes=[...]'"),
+        ("data.end_token=50256", "outside the model's vocabulary of 272"),
         ("model.head_dim=48", "model.head_dim is 48"),
         ("data.seq_len=0", "data.seq_len must be 1 or more"),
         ("data.train=[a=b]", "Put quotes"),
@@ -101,6 +102,13 @@ def test_a_users_own_experiment_is_checked_too(tmp_path):
     path.write_text(text.replace("steps", "stpes"))
     with pytest.raises(UserError, match=r"Did you mean train\.steps"):
         load_config(["experiment=mine"], tmp_path)
+
+
+def test_an_edited_copy_of_one_of_our_files_replaces_it(tmp_path):
+    name = "experiment/pile_130m.yaml"
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / name).write_text((CONF_DIR / name).read_text().replace("572205", "7"))
+    assert load_config(["experiment=pile_130m"], tmp_path).train.steps == 7
 
 
 def test_an_initial_model_sets_the_architecture_and_the_recipe():
