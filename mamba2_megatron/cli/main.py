@@ -20,11 +20,12 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    rank = Launch.from_environment().rank
-    _start_logging(rank, progress_is_the_output=args.command == "train")
+    command, args = _parse(sys.argv[1:] if argv is None else argv)
+    # In any other command a process works alone, even if a launcher has given it a rank.
+    rank = Launch.from_environment().rank if command == "train" else 0
+    _start_logging(rank, progress_is_the_output=command == "train")
     try:
-        return int(COMMANDS[args.command].run(args) or Exit.DONE)
+        return int(COMMANDS[command].run(args) or Exit.DONE)
     except UserError as error:
         if rank == 0:
             print(f"error: {error}", file=sys.stderr)
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     parser = argparse.ArgumentParser(prog="m2m", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
@@ -48,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
-    return parser
+    # Options may stand between overrides or inputs, which only the command's own parser can allow.
+    name = parser.parse_known_args(argv)[0].command
+    return name, commands.choices[name].parse_intermixed_args(argv[1:])
 
 
 def _start_logging(rank: int, progress_is_the_output: bool) -> None:

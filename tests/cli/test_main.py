@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from mamba2_megatron.cli.main import main
 from tests.training.runs import CPU_ENV, PATIENCE, ROOT, SMALL, rows, torchrun
 
 
@@ -23,6 +24,19 @@ def test_a_bad_setting_is_refused_before_torch_loads(tmp_path):
     assert "torch" not in result.stderr
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_an_option_may_stand_between_overrides(capsys):
+    assert main(["train", "train.steps=7", "--show", "train.seed=9"]) == 0
+    assert {"  steps: 7", "  seed: 9"} <= set(capsys.readouterr().out.splitlines())
+
+
+def test_each_process_of_a_preparing_job_reports_its_own_mistake(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    arguments = [str(tmp_path / "none.txt"), f"--output={tmp_path}/out", "--tokenizer=bytes"]
+    assert main(["prepare", *arguments]) == 2
+    assert "none.txt does not exist" in capsys.readouterr().err
 
 
 @pytest.mark.slow
