@@ -1,6 +1,7 @@
 """Tokenise text into Megatron's .bin and .idx token files."""
 
 import argparse
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
@@ -74,6 +75,8 @@ def run(args: argparse.Namespace) -> None:
     options = Options(**flags)
     for prefix, record in prepare(options).items():
         print(f"{prefix}: {record.tokens:,} tokens in {record.documents:,} documents")
-    valid = f" 'data.valid=[{options.output}{VALID}]'" if options.valid_share else ""
+    overrides = [f"data.train={options.output}"]
+    if options.valid_share:
+        overrides.append(f"data.valid={options.output}{VALID}")
     when = "When all parts are done, train" if options.parts > 1 else "Train"
-    print(f"{when} with: 'data.train=[{options.output}]'{valid}")
+    print(f"{when} with: {shlex.join(overrides)}")

@@ -90,6 +90,12 @@ def test_a_folder_or_a_pattern_gives_its_files_in_order(tmp_path):
     assert read_texts(prepare(tmp_path / "glob", tmp_path / "in/a/*")) == ["a/y.txt", "a/z.txt"]
 
 
+def test_a_linked_folder_is_read_too(tmp_path):
+    write(tmp_path / "in/a.txt", b"here")
+    (tmp_path / "in/more").symlink_to(write(tmp_path / "scratch/b.txt", b"linked").parent)
+    assert read_texts(prepare(tmp_path / "out", tmp_path / "in")) == ["here", "linked"]
+
+
 def test_a_folder_with_held_out_files_needs_a_split(tmp_path):
     write(tmp_path / "pile/train/00.jsonl", CLEAN)
     write(tmp_path / "pile/val.jsonl", CLEAN)

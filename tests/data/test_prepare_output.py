@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ import torch
 from filelock import FileLock
 from tokenizers import Tokenizer
 
+from mamba2_megatron.config.load import load_config
 from mamba2_megatron.data.prepare import encode, job, rows
 from mamba2_megatron.data.token_files import open_corpus
 from mamba2_megatron.errors import UserError
@@ -125,6 +127,22 @@ def test_parts_that_do_not_fit_together_are_refused(inputs, tmp_path):
     write_with_megatron(out, [[1]])
     with pytest.raises(UserError, match="in 1 and 3 parts"):
         open_corpus(out)
+
+
+@in_threads
+def test_parts_with_different_end_tokens_are_refused(inputs, tmp_path, bpe_folder):
+    arguments = *inputs, "--tokenizer", bpe_folder, "--parts", 2
+    out = prepare(tmp_path / "out", *arguments, "--part", 0)
+    prepare(out, *arguments, "--part", 1, "--end-token", "<s>")
+    with pytest.raises(UserError, match="different inputs or options"):
+        open_corpus(out)
+
+
+@in_threads
+def test_the_printed_overrides_can_be_pasted_whatever_the_path(inputs, tmp_path, capsys):
+    out = prepare(tmp_path / "Ann's (web, 2)", *inputs, "--valid-share", 0.5)
+    data = load_config(shlex.split(capsys.readouterr().out.partition("Train with:")[2])).data
+    assert (data.train, data.valid) == ([str(out)], [f"{out}-valid"])
 
 
 @in_threads

@@ -63,13 +63,14 @@ def _expand(name: str, options: Options) -> list[str]:
 
 
 def _folder_files(folder: Path) -> list[str]:
+    # Unlike Path.rglob, this follows links to folders, and passes over hidden names.
+    found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
     names = sorted(
-        path.relative_to(folder).as_posix()
-        for path in folder.rglob("*")
+        name
+        for name in filter(_FORMAT.search, found)
         # Beside data, a plain .json file is nearly always metadata.
-        if _FORMAT.search(path.name) and path.suffix.lower() != ".json" and not path.is_dir()
+        if not name.lower().endswith(".json") and not (folder / name).is_dir()
     )
-    names = [name for name in names if "/." not in f"/{name}"]
     if not names:
         raise UserError(f"{folder} holds no .jsonl, .txt or .parquet files. Name the files.")
     if held_out := next(filter(_HELD_OUT.search, names), None):

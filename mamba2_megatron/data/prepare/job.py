@@ -53,7 +53,11 @@ class _Job:
         self.output = Output(self.folder, self.train, self.valid, self.tokenizer)
 
         self.settings = _digest(
-            self.tokenizer.definition, options.text_key, options.txt_lines, options.valid_share
+            self.tokenizer.definition,
+            self.tokenizer.end_token,
+            options.text_key,
+            options.txt_lines,
+            options.valid_share,
         )
         # The state of the inputs up to each one: work on them holds while that is unchanged.
         self.stamps, stamp = [], ""
