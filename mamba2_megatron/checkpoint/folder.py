@@ -44,7 +44,7 @@ class CheckpointFolder:
     def prune(self, config: CheckpointConfig) -> None:
         """Call only after publishing a verified checkpoint: as the newest, it always stays."""
         for step in self.steps()[config.keep :] if config.keep else []:
-            if not (config.is_milestone(step) or self._was_saved_as_milestone(step)):
+            if not (config.is_milestone(step) or self._was_saved_for_good(step)):
                 _remove(self.of_step(step).rename(self.path / f".step_{step:06d}.expired"))
 
     def set_aside_after(self, step: int, reason: str) -> None:
@@ -62,13 +62,14 @@ class CheckpointFolder:
                 _remove(older)
             self._set_aside(path, path.name.removeprefix("."))
 
-    def _was_saved_as_milestone(self, step: int) -> bool:
-        """A resume that forgets checkpoint.keep_every must not cost the earlier milestones."""
+    def _was_saved_for_good(self, step: int) -> bool:
+        """A resume that forgets keep=null or keep_every must not cost the earlier checkpoints."""
         try:
-            keep_every = Manifest.read(self.of_step(step)).config["checkpoint"]["keep_every"]
+            then = Manifest.read(self.of_step(step)).config["checkpoint"]
         except DamagedCheckpoint:
             return False
-        return CheckpointConfig(keep_every=keep_every).is_milestone(step)
+        was_milestone = CheckpointConfig(keep_every=then["keep_every"]).is_milestone(step)
+        return was_milestone or then["keep"] is None
 
     def _set_aside(self, path: Path, name: str) -> None:
         self._aside.mkdir(exist_ok=True)

@@ -93,6 +93,12 @@ def test_retention_keeps_the_newest_the_milestones_and_what_is_not_ours(tmp_path
     assert saver.folder.steps() == [9, 6, 3]
 
 
+def test_retention_keeps_what_was_saved_with_no_limit(tmp_path):
+    Saver(tmp_path, keep=None).save(1, 2)
+    Saver(tmp_path, keep=1).save(3, 4)
+    assert CheckpointFolder(tmp_path).steps() == [4, 2, 1]
+
+
 def test_retention_does_not_reach_through_a_link(tmp_path):
     original = Saver(tmp_path / "other").save(1)
     (tmp_path / "checkpoints").mkdir()
