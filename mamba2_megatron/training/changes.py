@@ -10,6 +10,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.config.training import OptimConfig
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.size import stored_tensors
 from mamba2_megatron.training.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
@@ -28,12 +29,18 @@ def check_changes(saved: Manifest, config: Config, data_identity: dict[str, Any]
     }
     allowed = config.run.allow_changes
     refused = [name for name in changes if not is_allowed(name, allowed)]
+    advice = (
+        "To go on with these changes, add\n"
+        f"  'run.allow_changes=[{','.join([*allowed, *refused])}]'"
+    )
+    if not _same_weights(ModelConfig(**saved.config["model"]), config.model):
+        refused = list(changes)
+        advice = "To resume, repeat the settings in its config.yaml."
     if refused:
         raise UserError(
             f"{config.run.dir} holds a different run, saved at step {saved.step}:\n"
             + "".join(f"  {changes[name]}\n" for name in refused)
-            + "To start a new run, choose another run.dir. To go on with these changes, add\n"
-            f"  'run.allow_changes=[{','.join([*allowed, *refused])}]'"
+            + f"To start a new run, choose another run.dir. {advice}"
         )
     for change in changes.values():
         logger.warning("Resuming with a change: %s.", change)
@@ -49,6 +56,15 @@ def check_changes(saved: Manifest, config: Config, data_identity: dict[str, Any]
 
 def is_allowed(name: str, allowed: list[str]) -> bool:
     return name in allowed or name.partition(".")[0] in allowed
+
+
+def _same_weights(before: ModelConfig, after: ModelConfig) -> bool:
+    """If not, no consent helps: a weight would be missing, or dropped without a word."""
+
+    def shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
+        return {part.name: part.shape for part in stored_tensors(model)}
+
+    return before == after or shapes(before) == shapes(after)
 
 
 def _what_defines_a_run(config: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,12 @@ FORMAT_VERSION = 1
 def claim(path: Path, lock: bool) -> Iterator[str]:
     """Create or reopen a run folder, keep other jobs out of it, and give the run's lasting id."""
     record = path / "run.json"
+    weights = [*path.glob("model*.safetensors"), *path.glob("pytorch_model*.bin")]
+    if weights and not record.exists():
+        raise UserError(
+            f"run.dir={path} is a checkpoint or an export, not a run folder. To resume, name the "
+            "folder that holds checkpoints/. To start from these weights, use train.init_from."
+        )
     for name in ("config.yaml", "metrics.jsonl"):
         if (path / name).exists() and not record.exists():
             raise UserError(

@@ -94,7 +94,6 @@ def test_a_full_disk_is_explained_and_spares_earlier_checkpoints(unbroken, halfw
 @pytest.mark.parametrize(
     "override",
     [
-        "model.d_state=32",
         "model.norm_eps=0.001",
         "data.seq_len=64",
         "data.reset_at_documents=True",
@@ -141,9 +140,12 @@ def test_a_refusal_changes_nothing_and_consent_keeps_the_place_in_the_data(halfw
     assert column(halfway, "samples") == [4, 8, 12, 16, 10, 12]  # 16 of 32 tokens are 8 of 64
 
 
-def test_consent_cannot_load_weights_of_another_shape(halfway):
-    output = train(halfway, "model.d_state=32", "run.allow_changes=[model]", expect=2)
-    assert "Use the checkpoint's model settings" in output
+@pytest.mark.parametrize("override", ["model.d_state=32", "model.pattern=M"])
+def test_consent_cannot_reshape_or_drop_weights(unbroken, override):
+    saved = Manifest.read(unbroken / "checkpoints/step_000004")
+    config = load_config([*SMALL, override, "run.allow_changes=[model]"])
+    with pytest.raises(UserError, match=rf"(?s){override.split('=')[0]} was .*its config\.yaml"):
+        check_changes(saved, config, saved.data)
 
 
 def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(unbroken, run_dir):

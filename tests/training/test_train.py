@@ -121,6 +121,10 @@ def test_a_folder_that_is_not_a_run_is_left_alone(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_no_new_run_starts_inside_a_checkpoint(halfway):
+    assert "To resume, name the folder" in train(halfway / "checkpoints/step_000004", expect=2)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bad_data_gets_one_message_and_no_traceback(tmp_path, run_dir, ranks):
     write_with_megatron(tmp_path / "wide", [[5] * 99 + [9999] + [5] * 99])
