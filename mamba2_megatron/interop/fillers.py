@@ -42,11 +42,14 @@ def fit(
     Args:
         pairs: mixers and MLPs must alternate.
         attention: there must be an attention layer, as transformers' `generate` takes the
-            position of a hybrid from its key-value cache.
+            position of a hybrid from its key-value cache. For the same reason, the first layer
+            must be no MLP.
         untied: the output projection must be a tensor of its own.
     """
     layers: list[tuple[str, int | None]] = [(kind, i) for i, kind in enumerate(original.pattern)]
-    if attention and ATTENTION not in original.pattern:
+    if attention and original.pattern[0] == MLP:
+        layers.insert(0, (ATTENTION, None))
+    elif attention and ATTENTION not in original.pattern:
         layers.append((ATTENTION, None))
     if pairs:
         layers = _paired(layers, MAMBA if MAMBA in original.pattern else ATTENTION)

@@ -48,6 +48,7 @@ CASES = [
     ("Llama", dict(pattern="*-*-", rotary_fraction=1.0, attn_head_dim=16, attn_heads=4)),
     ("NemotronH", dict(pattern="M-*--M", mlp="relu2", rotary_fraction=0.0, n_groups=8)),
     ("NemotronH", dict(pattern="M-", mlp="relu2", tie_embeddings=False)),
+    ("NemotronH", dict(pattern="-M*", mlp="relu2", rotary_fraction=0.0)),
     (WRAPPER, dict(pattern="M*", attn_conv=4, n_groups=2)),
     (WRAPPER, dict(pattern="*-", mlp="relu2", tie_embeddings=False)),
 ]
