@@ -76,7 +76,7 @@ def _key_grads(
 
     near = tl.zeros((HALF, HALF), tl.float32)  # d(B C^T) within this half
     far = tl.zeros((HALF, HALF), tl.float32)  # from the first half to the second
-    for part in range(parts):
+    for part in tl.range(parts, num_stages=STAGES):
         near += load_tile(DScores, block, 3 * part + 2 * half, 0, 0)
         far += load_tile(DScores, block, 3 * part + 1, 0, 0)
     near, far = near.to(keys.dtype), far.to(keys.dtype)
