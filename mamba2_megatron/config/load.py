@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
-from yaml import YAMLError
+from yaml import MarkedYAMLError, YAMLError
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.schema import Config
@@ -79,24 +79,33 @@ def _compose(overrides: list[str], config_dir: Path | None) -> tuple[DictConfig,
     # Hydra takes the first file of a name that it finds, so the user's groups come before ours.
     with TemporaryDirectory() as first, initialize_config_dir(first, version_base="1.3"):
         shutil.copy(CONF_DIR / "config.yaml", first)
-        if config_dir:
-            _copy_groups(config_dir, Path(first))
+        originals = _copy_groups(config_dir, Path(first)) if config_dir else {}
         search = f"hydra.searchpath=[{_quote(f'file://{CONF_DIR}')}]"
-        tree = compose("config", [*overrides, search], return_hydra_config=True)
+        try:
+            tree = compose("config", [*overrides, search], return_hydra_config=True)
+        except MarkedYAMLError as error:
+            if error.problem_mark and (path := originals.get(Path(error.problem_mark.name))):
+                OmegaConf.load(path)  # fails likewise, but names the user's own file and line
+            raise
     with open_dict(tree):
         choices = dict(tree.pop("hydra").runtime.choices)
     return tree, choices
 
 
-def _copy_groups(source: Path, target: Path) -> None:
-    """Hydra needs an experiment's very first line to say this, with no byte-order mark before."""
-    header = "# @package _global_\n"
-    for path in source.glob("*/*.yaml"):
-        group, text = path.parent.name, path.read_text("utf-8-sig")
-        if group in ("experiment", "recipe") and not text.startswith(header):
-            text = header + text
-        (target / group).mkdir(exist_ok=True)
-        (target / group / path.name).write_text(text, "utf-8")
+def _copy_groups(source: Path, target: Path) -> dict[Path, Path]:
+    """Copy a user's files into the form that Hydra needs, and return each copy's original."""
+    header = "# @package _global_\n"  # an experiment's very first line, with no byte-order mark
+    originals = {}
+    for path in source.glob("*/[!.]*"):
+        if path.suffix.lower() in (".yaml", ".yml"):
+            group, text = path.parent.name, path.read_text("utf-8-sig")
+            if group in ("experiment", "recipe") and not text.startswith(header):
+                text = header + text
+            copy = target.resolve() / group / f"{path.stem}.yaml"
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(text, "utf-8")
+            originals[copy] = path
+    return originals
 
 
 def _adopt(config: Config, architecture: ModelConfig, chosen: list[str]) -> None:

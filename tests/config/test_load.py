@@ -94,13 +94,17 @@ def test_paths_need_no_quoting(name):
 
 def test_a_users_own_experiment_is_checked_too(tmp_path):
     (tmp_path / "experiment").mkdir()
-    path = tmp_path / "experiment/mine.yaml"
+    path = tmp_path / "experiment/mine.yml"
+    (tmp_path / "experiment/._mine.yaml").write_bytes(b"\xff")  # as macOS leaves beside a copy
     text = "defaults:\n  - override /model: mamba2_370m\ntrain:\n  steps: 7\n"
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")  # as Windows saves it
     config = load_config(["experiment=mine"], tmp_path)
     assert (config.train.steps, config.optim.lr, config.run.dir) == (7, 1.5e-3, "runs/mine")
     path.write_text(text.replace("steps", "stpes"))
     with pytest.raises(UserError, match=r"Did you mean train\.steps"):
+        load_config(["experiment=mine"], tmp_path)
+    path.write_text(text.replace("  steps", "\tsteps"))
+    with pytest.raises(UserError, match=re.escape(f'"{path}", line 4')):
         load_config(["experiment=mine"], tmp_path)
 
 
