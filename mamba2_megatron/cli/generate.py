@@ -9,6 +9,7 @@ With none of --temperature, --top-k, --top-p and --seed, it always takes the lik
 import argparse
 import json
 import logging
+import os
 import secrets
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +23,14 @@ Pieces = Iterable[tuple[int, str | None]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser)
     add = parser.add_argument
-    add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch")
+    add(
+        "--prompt",
+        action="append",
+        required=True,
+        type=lambda text: os.fsencode(text).decode(errors="replace"),  # `head -c` cuts characters
+        metavar="TEXT",
+        help="repeat it for a batch",
+    )
     add(
         "--max-new-tokens",
         type=options.positive(int),

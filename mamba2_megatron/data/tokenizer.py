@@ -79,6 +79,8 @@ def load_tokenizer(name: str, end_token: str | None = None) -> TokenizerRecord:
     if name == BYTES:
         return _byte_tokenizer()
     folder = Path(name).expanduser()
+    if folder.is_file():
+        raise UserError(f"The tokenizer {name} is a file. Name the folder that holds it.")
     if folder.is_dir():
         name = folder.resolve().name
     else:

@@ -68,3 +68,8 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
         load_tokenizer(str(tmp_path))
     with pytest.raises(UserError, match="is not a folder"):
         load_tokenizer(str(tmp_path / "typo"))
+
+
+def test_a_file_is_not_taken_for_a_hub_name(bpe_folder):
+    with pytest.raises(UserError, match="Name the folder that holds it"):
+        load_tokenizer(str(bpe_folder / "tokenizer.json"))

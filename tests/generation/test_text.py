@@ -62,6 +62,7 @@ def test_the_command(tmp_path, capsys):
     assert "--device" in run("--device=tpu", status=2).err
     expected = [BYTES.decode(greedy(model, prompt, 6)) for prompt in (b"A state", [256])]
     assert run("--tokenizer=bytes").out == f"A state{expected[0]}\n"
+    assert "\ncaf\ufffd" in run("--tokenizer=bytes", "--prompt=caf\udcc3").out  # half an é
     lines = run("--tokenizer=bytes", "--prompt=", "--json").out.splitlines()
     assert [json.loads(line)["completion"] for line in lines] == expected
     sampled = run("--tokenizer=bytes", "--temperature=5")
