@@ -47,7 +47,7 @@ def test_changing_one_document_does_not_move_the_next():
 @pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 4])
 def test_transformers_computes_the_same_logits_from_our_state_dict(groups):
-    transformers = pytest.importorskip("transformers", minversion="5.23" if groups > 1 else None)
+    transformers = pytest.importorskip("transformers", minversion="5.23")
     config = replace(HYBRID, pattern="MM", n_groups=groups, tie_embeddings=False)
     ours = woken(config)
     theirs = transformers.Mamba2ForCausalLM(
