@@ -101,6 +101,15 @@ def test_a_folder_with_held_out_files_needs_a_split(tmp_path):
     write(tmp_path / "pile/val.jsonl", CLEAN)
     with pytest.raises(UserError, match=r"val\.jsonl.*--split train"):
         prepare(tmp_path / "out", tmp_path / "pile")
+    with pytest.raises(UserError, match=r"val\.jsonl would be read whole"):
+        prepare(tmp_path / "out", tmp_path / "pile/val.jsonl", "--split", "train")
+
+
+def test_text_that_cannot_be_read_is_not_left_out_of_a_folder(tmp_path):
+    write(tmp_path / "in/a.jsonl", CLEAN)
+    write(tmp_path / "in/b.jsonl.xz", b"")
+    with pytest.raises(UserError, match=r"Cannot tell the format of .*b\.jsonl\.xz"):
+        prepare(tmp_path / "out", tmp_path / "in")
 
 
 @pytest.mark.slow

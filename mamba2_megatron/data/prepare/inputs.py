@@ -12,6 +12,8 @@ from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.errors import UserError
 
 _FORMAT = re.compile(r"\.(?:(jsonl|ndjson|json|txt)(?:\.(gz|zst))?|(parquet))$", re.IGNORECASE)
+# In a folder these are refused by name, as passing over them would lose part of the corpus.
+_UNREADABLE = re.compile(r"\.(jsonl|ndjson|json|txt)\.(zstd|xz|bz2|lz4)$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HELD_OUT = re.compile(r"(^|/)(val|valid|validation|test)[-./]", re.IGNORECASE)
 
@@ -52,9 +54,13 @@ def _expand(name: str, options: Options) -> list[str]:
         if options.split or options.subset:
             return _data_set_files(str(path.resolve()), options)
         return _folder_files(path)
-    if path.exists():
-        return [str(path)]
-    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (may be absolute)
+    pattern = glob.escape(str(path)) if path.exists() else str(path)
+    if matches := sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207 (may be absolute)
+        if options.split or options.subset:
+            raise UserError(
+                f"--split and --subset choose among a data set's files, and {name} would be read "
+                "whole. Name the data set's folder, or leave them out."
+            )
         return matches
     # What looks like a mistyped path is not sent to the hub.
     if _HUB_NAME.fullmatch(name) and not _FORMAT.search(name) and not path.parent.exists():
@@ -67,9 +73,11 @@ def _folder_files(folder: Path) -> list[str]:
     found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
     names = sorted(
         name
-        for name in filter(_FORMAT.search, found)
+        for name in found
+        if (_FORMAT.search(name) or _UNREADABLE.search(name))
         # Beside data, a plain .json file is nearly always metadata.
-        if not name.lower().endswith(".json") and not (folder / name).is_dir()
+        and not name.lower().endswith(".json")
+        and not (folder / name).is_dir()
     )
     if not names:
         raise UserError(f"{folder} holds no .jsonl, .txt or .parquet files. Name the files.")
