@@ -23,6 +23,7 @@ class ParallelConfig:
     # Gather weights and reduce gradients once a step, not once a micro-batch. By default, when
     # that takes under a third of the device's memory.
     keep_gathered: bool | None = None
+    engine: str = "torch"  # what shards the weights and the optimizer
 
     def dp(self, world_size: int) -> int:
         return world_size // (self.tp * self.cp * self.pp)
@@ -140,6 +141,8 @@ def check_layout(
     micro_batch: int,
 ) -> None:
     """Refuse a layout that cannot work, and name the nearest that can."""
+    if parallel.engine != "torch":
+        raise UserError(f"parallel.engine={parallel.engine} is not supported. Use torch.")
     for name in ("tp", "cp", "pp", "interleave", "shard_within"):
         value = getattr(parallel, name)
         if value is not None and value < 1:

@@ -65,6 +65,8 @@ class LanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
         """`documents` (b, T) numbers the documents packed in each row. None sees another."""
+        if tokens.ndim != 2:
+            raise ValueError(f"tokens must be (batch, length), not {tuple(tokens.shape)}")
         span = Span.of(documents, tokens.device)
         residual, update = self.embed(tokens), None
         for layer in self.layers:

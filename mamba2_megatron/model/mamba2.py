@@ -20,7 +20,7 @@ from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
 
 
 class Mamba2(nn.Module):
-    """(b, T, d_model) -> (b, T, d_model). Arguments and state dict are those of mamba_ssm's layer.
+    """(b, T, d_model) -> (b, T, d_model). Its state dict and argument names follow mamba_ssm's.
 
     Args:
         residual_branches: how many layers add to the residual. The output projection starts

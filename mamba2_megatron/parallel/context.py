@@ -104,9 +104,6 @@ class Span:
         return y if y.shape[2] == heads else y[:, :, :heads]
 
 
-WHOLE_SEQUENCES = Span()
-
-
 def local_columns(length: int, group: dist.ProcessGroup | None) -> slice:
     """This rank's span of a sequence."""
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())

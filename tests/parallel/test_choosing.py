@@ -79,3 +79,8 @@ def test_no_cut_has_a_cheaper_dearest_stage(seed):
 def test_long_attention_gets_a_stage_nearly_to_itself():
     costs = layer_flops(replace(HYBRID, pattern="*MMMMM"), seq_len=1024)
     assert balance(costs, 2) == [range(1), range(1, 7)]
+
+
+def test_an_engine_that_does_not_exist_is_refused():
+    with pytest.raises(UserError, match=r"parallel\.engine=horovod is not supported"):
+        check_layout(HYBRID, ParallelConfig(engine="horovod"), **JOB)
