@@ -168,9 +168,9 @@ def scores(
 @triton.jit
 def share_of_group(g: Int, part: Int, parts: Int, per_group: Int) -> tuple[Int, Int]:
     """The first head slice of one program, and one past its last."""
-    return g * per_group + part * per_group // parts, g * per_group + (
-        part + 1
-    ) * per_group // parts
+    first = g * per_group + part * per_group // parts
+    end = g * per_group + (part + 1) * per_group // parts
+    return first, end
 
 
 @triton.jit
