@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict
 
+from mamba2_megatron.disk import sync
+
 
 class FileRecord(TypedDict):
     bytes: int
@@ -29,16 +31,7 @@ def replace_file(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.draft")
     write_file(draft, [content])
     draft.replace(path)
-    sync_folder(path.parent)
-
-
-def sync_folder(path: Path) -> None:
-    """Make the folder's entries durable, which syncing the files in it does not."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(path.parent)
 
 
 def find_fault(folder: Path, name: str, record: FileRecord) -> str | None:

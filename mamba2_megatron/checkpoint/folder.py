@@ -7,9 +7,9 @@ import re
 import shutil
 from pathlib import Path
 
-from mamba2_megatron.checkpoint.files import sync_folder
 from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint, Manifest
 from mamba2_megatron.config.training import CheckpointConfig
+from mamba2_megatron.disk import sync
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +37,9 @@ class CheckpointFolder:
     def publish(self, step: int) -> None:
         draft = self.draft_of_step(step)
         for folder, _, _ in os.walk(draft):
-            sync_folder(Path(folder))
+            sync(Path(folder))
         draft.rename(self.of_step(step))
-        sync_folder(self.path)
+        sync(self.path)
 
     def prune(self, config: CheckpointConfig) -> None:
         """Call only after publishing a verified checkpoint: as the newest, it always stays."""

@@ -19,7 +19,7 @@ from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.check import check_function, check_round_trip, require_transformers
 from mamba2_megatron.interop.fillers import Fitted
 from mamba2_megatron.interop.formats import MambaSsm, Wrapped, format_for_export, wrapped
-from mamba2_megatron.interop.formats.base import Format
+from mamba2_megatron.interop.formats.base import Format, stacked_shape
 from mamba2_megatron.interop.load import (
     DATA_SETTINGS,
     Source,
@@ -131,7 +131,7 @@ class _Export:
         return torch.float32 if name.endswith(ALWAYS_FP32) else self.dtype
 
     def _plan(self, parts: list[Stored]) -> Planned:
-        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        shape = stacked_shape(parts)
         dtype = self._dtype_of(parts[0].name)
         if self.fitted.origin(parts[0].name) is None:
             return Planned(shape, dtype, partial(torch.zeros, shape, dtype=dtype))

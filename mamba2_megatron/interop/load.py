@@ -1,6 +1,5 @@
 """From any SOURCE to a model: a run, a checkpoint, another library's folder or a hub name."""
 
-import re
 from pathlib import Path
 
 import torch
@@ -16,6 +15,7 @@ from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.hub import HUB_NAME
 from mamba2_megatron.interop.pretrained import Pretrained, download
 from mamba2_megatron.model.language_model import LanguageModel
 
@@ -65,7 +65,7 @@ def open_source(source: str | Path, team: Team = ALONE) -> Source:
             "that has a config.json and weights."
         )
     # A mistyped path such as runs/frist must not be sent to the hub, or answered by it.
-    is_hub_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+    is_hub_name = isinstance(source, str) and HUB_NAME.fullmatch(source)
     if not is_hub_name or path.parent.is_dir():
         raise UserError(
             f"{path.absolute()} does not exist. A hub name has the form OWNER/MODEL, where OWNER "

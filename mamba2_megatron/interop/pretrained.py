@@ -10,7 +10,7 @@ from torch import Tensor
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.formats import format_of
-from mamba2_megatron.interop.formats.base import EMBEDDING, Format, Settings
+from mamba2_megatron.interop.formats.base import EMBEDDING, Format, Settings, stacked_shape
 from mamba2_megatron.interop.weight_files import (
     INDEX,
     PICKLE,
@@ -54,7 +54,7 @@ class Pretrained:
             self._drop_tied_head(found)
         places = {}
         for name, parts in self.format.tensors(self.model_config).items():
-            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+            shape = stacked_shape(parts)
             tensor, start = found.pop(name, None), 0
             if tensor is None or tensor.shape != shape:
                 raise UserError(

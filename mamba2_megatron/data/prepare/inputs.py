@@ -10,11 +10,11 @@ import fsspec
 
 from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.hub import HUB_NAME
 
 _FORMAT = re.compile(r"\.(?:(jsonl|ndjson|json|txt)(?:\.(gz|zst))?|(parquet))$", re.IGNORECASE)
 # In a folder these are refused by name, as passing over them would lose part of the corpus.
 _UNREADABLE = re.compile(r"\.(jsonl|ndjson|json|txt)\.(zstd|xz|bz2|lz4)$", re.IGNORECASE)
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HELD_OUT = re.compile(r"(^|/)(val|valid|validation|test)[-./]", re.IGNORECASE)
 
 
@@ -63,7 +63,7 @@ def _expand(name: str, options: Options) -> list[str]:
             )
         return matches
     # What looks like a mistyped path is not sent to the hub.
-    if _HUB_NAME.fullmatch(name) and not _FORMAT.search(name) and not path.parent.exists():
+    if HUB_NAME.fullmatch(name) and not _FORMAT.search(name) and not path.parent.exists():
         return _data_set_files(name, options)
     raise UserError(f"{name} does not exist. Give files, folders or a hub data set's owner/name.")
 

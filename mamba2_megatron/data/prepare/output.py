@@ -21,6 +21,7 @@ from mamba2_megatron.data.megatron_format import Index, join_indexes
 from mamba2_megatron.data.prepare.encode import Encoded
 from mamba2_megatron.data.token_files import BIN, INDEX, RECORD, TOKENIZER, Record, beside
 from mamba2_megatron.data.tokenizer import TokenizerRecord
+from mamba2_megatron.disk import sync
 
 _SIDES = ("train", "valid")
 _FILES = (BIN, TOKENIZER, RECORD, INDEX)  # in the order of their appearance
@@ -85,10 +86,10 @@ class Output:
             prefix = self._segment_prefix(self._segment, side)
             builder = self._builders.pop(side, None) or self._new_builder(side)
             builder.finalize(str(beside(prefix, INDEX)))
-            _sync(beside(prefix, BIN), beside(prefix, INDEX))
+            sync(beside(prefix, BIN), beside(prefix, INDEX))
         draft = self._folder / "bookmark"
         draft.write_text(json.dumps(asdict(bookmark)))
-        _sync(draft, self._folder)
+        sync(draft, self._folder)
         draft.replace(self._bookmark_path(self._segment))
         self._segment += 1
         self.unsaved_documents = 0
@@ -124,7 +125,7 @@ class Output:
         record = replace(record, tokens=tokens, documents=documents)
         beside(joined, RECORD).write_text(record.to_json())
         beside(joined, TOKENIZER).write_text(self._tokenizer.definition, encoding="utf-8")
-        _sync(*(beside(joined, suffix) for suffix in _FILES))
+        sync(*(beside(joined, suffix) for suffix in _FILES))
         return record
 
     def make_ready(self, replacing: Collection[Path]) -> None:
@@ -145,7 +146,7 @@ class Output:
             for suffix in _FILES:
                 if (path := beside(ready / side, suffix)).exists():
                     path.replace(beside(self._prefixes[side], suffix))
-        _sync(self._folder.parent)
+        sync(self._folder.parent)
         ready.rmdir()
 
     def _bookmark_path(self, segment: int) -> Path:
@@ -161,12 +162,3 @@ class Output:
 
         path = beside(self._segment_prefix(self._segment, side), BIN)
         return IndexedDatasetBuilder(str(path), DType.optimal_dtype(self._tokenizer.vocab_size))
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

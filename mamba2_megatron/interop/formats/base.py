@@ -139,6 +139,11 @@ class Format(ABC):
         return f"{self.layers}.{layer}.{mixer}.{renamed.get(inner, renamed.get(stacked, stacked))}"
 
 
+def stacked_shape(parts: list[Stored]) -> tuple[int, ...]:
+    """Of one of the tensors that `Format.tensors` lists."""
+    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+
 def mixers(layers: int, attention: list[int]) -> list[str]:
     return [ATTENTION if index in attention else MAMBA for index in range(layers)]
 
