@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.utils.deterministic
 
-from mamba2_megatron.config.model import MAMBA
+from mamba2_megatron.config.model import ATTENTION, MAMBA, ModelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
@@ -76,12 +76,22 @@ def train(
 
 
 def _for_device(config: Config, device: torch.device) -> Config:
+    if device.type == "cuda":
+        _require_narrow_convolutions(config.model)
     if config.train.precision == "fp8":
         _require_fp8(device)
     if config.train.precision != "auto":
         return config
     precision = "bf16" if device.type == "cuda" else "fp32"
     return replace(config, train=replace(config.train, precision=precision))
+
+
+def _require_narrow_convolutions(model: ModelConfig) -> None:
+    from mamba2_megatron.kernels.conv.stages import TAPS
+
+    for kind, name in (MAMBA, "d_conv"), (ATTENTION, "attn_conv"):
+        if kind in model.pattern and (width := getattr(model, name)) > TAPS:
+            raise UserError(f"model.{name} is {width}. On a GPU it must be {TAPS} or less.")
 
 
 def _require_fp8(device: torch.device) -> None:
