@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -82,9 +82,8 @@ class Mamba2(nn.Module):
 
         inner, *xBC_widths, H = init.local_rows(self.stored, "in_proj.weight", tp)
         xBC = sum(xBC_widths)
-        self.widths = [inner, xBC, H]
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.in_proj = Projection(d_model, sum(self.widths), **factory)
+        self.in_proj = Projection(d_model, inner + xBC + H, **factory)
         self.conv1d = nn.Conv1d(xBC, xBC, d_conv, groups=xBC, **factory)
         self.dt_bias = nn.Parameter(torch.empty(H, **factory))
         self.A_log = nn.Parameter(torch.empty(H, **factory))
@@ -115,25 +114,64 @@ class Mamba2(nn.Module):
         return (out * (squares / self.d_inner + self.norm_eps).rsqrt()[..., None]).to(out.dtype)
 
     def mix(self, projected: Tensor, span: Span) -> tuple[Tensor, Tensor | None]:
-        """Everything between the two projections. A shared group leaves its division undone."""
-        inner, convolved, H = self.widths
-        z, xBC, dt = split_columns(projected, [(inner,), (convolved,), (H,)])
-        xBC = span.convolve(xBC, self.conv1d.weight.squeeze(1), self.conv1d.bias, silu=True)
-        by_group = self.local_groups, self.d_state
-        x, B, C = split_columns(xBC, [(H, self.headdim), by_group, by_group])
-        y = ssd(
-            x,
-            dt,
-            -self.A_log.to(torch.promote_types(self.A_log.dtype, torch.float32)).exp(),
-            B,
-            C,
-            D=self.D,
-            dt_bias=self.dt_bias,
-            dt_softplus=True,
+        conv = self.conv1d
+        weights = MixWeights(
+            conv.weight, conv.bias, self.dt_bias, self.A_log, self.D, self.norm.weight
+        )
+        return mix(
+            projected,
+            weights,
+            span,
+            groups=self.local_groups,
             dt_limit=self.dt_limit,
-            seq_idx=span.seq_idx,
-            relay=span.relay,
-        ).flatten(-2)
-        if self.shares_group:
-            return gate_and_sum_squares(y, z, self.norm.weight)
-        return gated_norm(y, z, self.norm.weight, groups=self.local_groups, eps=self.norm_eps), None
+            norm_eps=self.norm_eps,
+            shares_group=self.shares_group,
+        )
+
+
+class MixWeights(NamedTuple):
+    """This rank's H heads of P channels, and G groups of N state columns."""
+
+    taps: Tensor  # (H P + 2 G N, 1, W), for x, B and C
+    conv_bias: Tensor | None  # (H P + 2 G N,)
+    dt_bias: Tensor  # (H,)
+    A_log: Tensor  # (H,)
+    D: Tensor  # (H,)
+    norm: Tensor  # (H P,)
+
+
+def mix(
+    projected: Tensor,
+    weights: MixWeights,
+    span: Span,
+    *,
+    groups: int,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    norm_eps: float = 1e-5,
+    shares_group: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Everything between the two projections: (b, T, z x B C dt) -> (b, T, H P).
+
+    A shared group leaves the norm's division undone, and returns its sum of squares too.
+    """
+    inner, convolved, H = len(weights.norm), len(weights.taps), len(weights.A_log)
+    z, xBC, dt = split_columns(projected, [(inner,), (convolved,), (H,)])
+    xBC = span.convolve(xBC, weights.taps.squeeze(1), weights.conv_bias, silu=True)
+    by_group = groups, (convolved - inner) // (2 * groups)
+    x, B, C = split_columns(xBC, [(H, inner // H), by_group, by_group])
+    y = ssd(
+        x,
+        dt,
+        -weights.A_log.to(torch.promote_types(weights.A_log.dtype, torch.float32)).exp(),
+        B,
+        C,
+        D=weights.D,
+        dt_bias=weights.dt_bias,
+        dt_softplus=True,
+        dt_limit=dt_limit,
+        seq_idx=span.seq_idx,
+        relay=span.relay,
+    ).flatten(-2)
+    if shares_group:
+        return gate_and_sum_squares(y, z, weights.norm)
+    return gated_norm(y, z, weights.norm, groups=groups, eps=norm_eps), None

@@ -67,11 +67,19 @@ class Span:
         history = None
         if self.group is not None:
             reach = weight.shape[1] - 1
-            x, history = _Halo.apply(x, reach, self.group)
+            x, history = _Halo.apply(x, reach, self)
             if self.carried is not None:
                 age = torch.arange(reach, 0, -1, device=x.device)
                 history = torch.where((age <= self.carried[:, None])[..., None], history, 0)
         return causal_conv(x, weight, bias, history=history, seq_idx=self.seq_idx, silu=silu)
+
+    def shift(self, x: Tensor, onward: int) -> Tensor:
+        """Pass `x` to the span after (1) or before (-1). Return what arrives, or zeros."""
+        assert self.group is not None
+        received, rank = x.new_zeros(x.shape), self.group.rank()
+        send = x.contiguous(), rank + onward
+        exchange(self.group, send=send, receive=(received, rank - onward))
+        return received
 
     @property
     def relay(self) -> StateRelay | None:
@@ -125,13 +133,6 @@ class _Relay:
         return entering
 
 
-def _shift(x: Tensor, onward: int, group: dist.ProcessGroup) -> Tensor:
-    """Pass `x` to one neighbour, and return what the other passes: zeros if there is none."""
-    received, rank = x.new_zeros(x.shape), group.rank()
-    exchange(group, send=(x.contiguous(), rank + onward), receive=(received, rank - onward))
-    return received
-
-
 class _Halo(torch.autograd.Function):
     """Return `x`, and the last `reach` tokens of the span before.
 
@@ -140,14 +141,14 @@ class _Halo(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, reach: int, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
-        ctx.reach, ctx.group = reach, group
+    def forward(ctx: Any, x: Tensor, reach: int, span: Span) -> tuple[Tensor, Tensor]:
+        ctx.reach, ctx.span = reach, span
         ctx.slots = [slot_of(x), None]  # the convolution still writes the gradient in place
-        return x.detach(), _shift(x[:, -reach:], 1, group)
+        return x.detach(), span.shift(x[:, -reach:], 1)
 
     @staticmethod
     def backward(ctx: Any, dx: Tensor, d_history: Tensor) -> tuple[Tensor, None, None]:
-        dx[:, -ctx.reach :] += _shift(d_history, -1, ctx.group)
+        dx[:, -ctx.reach :] += ctx.span.shift(d_history, -1)
         return dx, None, None
 
 
