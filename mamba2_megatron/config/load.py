@@ -65,7 +65,7 @@ def load_config(
         raise UserError(_explain(error)) from None
 
     if architecture:
-        keys = {override.partition("=")[0] for override in overrides}
+        keys = {".".join(override.partition("=")[0].split(".")[:2]) for override in overrides}
         whole = "model" in keys or choices["model"] != "tiny"
         chosen = [key for key in asdict(architecture) if whole or f"model.{key}" in keys]
         _adopt(config, architecture, chosen)

@@ -1,8 +1,9 @@
 """The `model` settings: the function that is trained, whatever the layout."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
+from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.errors import UserError
 
 MAMBA, ATTENTION, MLP = "M", "*", "-"
@@ -31,6 +32,16 @@ class ModelConfig:
 
     mlp: str = "swiglu"  # or relu2, the squared ReLU
     mlp_width: int | None = None  # by default, the width that gives about 8 d_model² weights
+
+    ablation: AblationConfig = field(default_factory=AblationConfig)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ablation, dict):  # as a checkpoint or an export holds it
+            self.ablation = AblationConfig(**self.ablation)
+
+    @property
+    def is_ablated(self) -> bool:
+        return MAMBA in self.pattern and self.ablation != AblationConfig()
 
     @property
     def d_inner(self) -> int:
@@ -64,14 +75,14 @@ class ModelConfig:
                 f"model.pattern is {self.pattern!r}. Give one letter a layer: "
                 "M for Mamba-2, * for attention, - for an MLP."
             )
-        for field in fields(self):
-            value = getattr(self, field.name)
-            may_be_zero = field.name in ("attn_conv", "rotary_fraction")
+        for name in (setting.name for setting in fields(self)):
+            value = getattr(self, name)
+            may_be_zero = name in ("attn_conv", "rotary_fraction")
             if type(value) in (int, float) and not (
                 0 < value < math.inf or (may_be_zero and value == 0)
             ):
                 least = "zero or more" if may_be_zero else "above zero"
-                raise UserError(f"model.{field.name} is {value}. It must be {least}.")
+                raise UserError(f"model.{name} is {value}. It must be {least}.")
         if self.mlp not in ("swiglu", "relu2"):
             raise UserError(f"model.mlp is {self.mlp!r}. Choose swiglu or relu2.")
         if MAMBA in self.pattern:
@@ -84,6 +95,7 @@ class ModelConfig:
         _divides("n_groups", self.n_groups, self.mamba_heads, "Mamba-2 heads")
         if self.d_conv < 2:
             raise UserError(f"model.d_conv is {self.d_conv}. It must be 2 or more.")
+        self.ablation.check(self.d_state)
 
     def _check_attention(self) -> None:
         if self.attn_heads is None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.memory import Continuation, KeyValueCache, new_mamba_state
 from mamba2_megatron.kernels.decode import mamba_step, normed_projection
 from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
@@ -28,6 +29,11 @@ class Decoder:
 
     def __init__(self, model: LanguageModel, rows: int, capacity: int) -> None:
         config, like = model.config, model.head_weight
+        if config.is_ablated:
+            raise UserError(
+                "A model with model.ablation settings has no recurrent step to generate with. "
+                "`m2m export` it, and generate in transformers."
+            )
         self.model, self.blocks = model, cast(Sequence[Block], model.layers)
         self.capacity = capacity + -capacity % 16  # fused attention wants aligned rows in its mask
         kinds = list(enumerate(config.pattern))

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from mamba2_megatron.config.model import ATTENTION, MLP, ModelConfig
 from mamba2_megatron.kernels.norm import add_norm
 from mamba2_megatron.model import init
+from mamba2_megatron.model.ablation.mixer import AblatedMixer
 from mamba2_megatron.model.attention import Attention
 from mamba2_megatron.model.mamba2 import Mamba2
 from mamba2_megatron.model.mlp import Mlp
@@ -67,11 +68,13 @@ class Block(nn.Module):
 
 def _mixer(
     config: ModelConfig, index: int, tp: TensorParallel, recompute: bool
-) -> Mamba2 | Attention | Mlp:
+) -> Mamba2 | Attention | Mlp | AblatedMixer:
     if config.pattern[index] == ATTENTION:
         return Attention(config, tp)  # fused attention already keeps little beside q, k and v
     if config.pattern[index] == MLP:
         return Mlp(config, tp, recompute)
+    if config.is_ablated:
+        return AblatedMixer(config, recompute)
     return Mamba2(
         config.d_model,
         d_state=config.d_state,

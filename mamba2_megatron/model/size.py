@@ -5,6 +5,7 @@ import math
 import torch
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
+from mamba2_megatron.model.ablation.mixer import ablated_multiply_adds
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.parallel.stored import Stored
 
@@ -33,6 +34,8 @@ def layer_flops(config: ModelConfig, seq_len: int) -> list[int]:
         ATTENTION: 2 * d * (queries + keys) + queries * seq_len,
         MLP: d * config.d_mlp * (3 if config.mlp == "swiglu" else 2),
     }
+    if config.is_ablated:
+        multiply_adds[MAMBA] = ablated_multiply_adds(config)
     return [6 * multiply_adds[letter] for letter in config.pattern] + [6 * d * config.vocab_size]
 
 

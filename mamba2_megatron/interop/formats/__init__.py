@@ -17,11 +17,13 @@ HUGGING_FACE = (Mamba2(), Llama(), Bamba(), NemotronH(), Wrapped())
 
 
 def format_for_export(config: ModelConfig, library: str) -> Format:
+    if library == "hf" and config.is_ablated:
+        return Wrapped()
     if library == "hf":
         return next(target for target in HUGGING_FACE if target.obstacle(config) is None)
     if library != "mamba_ssm":
         raise UserError(f"--format is {library!r}. Choose hf or mamba_ssm.")
-    if obstacle := MambaSsm().obstacle(config):
+    if obstacle := "model.ablation" if config.is_ablated else MambaSsm().obstacle(config):
         raise UserError(f"mamba_ssm cannot express {obstacle}. Use --format hf.")
     return MambaSsm()
 
