@@ -18,8 +18,13 @@ from mamba2_megatron.training.launch import Exit, Launch, StopRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    add_settings(parser)
     parser.add_argument("--show", action="store_true", help="print every setting, and stop")
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    """The arguments of `load_settings`."""
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument(
         "--config-dir",
         type=Path,
