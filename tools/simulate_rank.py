@@ -1,7 +1,7 @@
 """Run one rank of a large job on one device, and report its memory and compute time as JSON.
 
-The other ranks are torch's fake process group, whose collectives return at once and move nothing.
-So the time has no communication in it, and the loss means nothing.
+The other ranks answer at once, with what this one sent. So the time has no communication in it
+and no wait for another pipeline stage, and the loss means nothing.
 
     python tools/simulate_rank.py --gpus 512 model=hybrid_8b parallel.tp=4 parallel.sp=true
 """
@@ -12,14 +12,12 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from echo_group import as_rank
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
@@ -29,18 +27,24 @@ from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.step import TrainStep
 
+DOCUMENT_LENGTH = 1000  # on average, with data.reset_at_documents
+
 
 def simulate(config: Config, gpus: int, rank: int, repeats: int) -> dict[str, Any]:
     config = config.for_ranks(gpus)
-    if config.parallel.pp > 1:
-        raise UserError("torch's pipeline schedules do not run under the fake process group.")
     if not 0 <= rank < gpus:
         raise UserError(f"--rank must be from 0 to {gpus - 1}, not {rank}.")
-    dist.init_process_group("fake", rank=rank, world_size=gpus, store=FakeStore())
-    try:
+    with as_rank(rank, gpus):
         return {"gpus": gpus, "rank": rank, **measure(config, repeats)}
-    finally:
-        dist.destroy_process_group()
+
+
+def random_batch(config: Config, rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Tokens, and their documents if the run needs them."""
+    generator, length = torch.Generator().manual_seed(0), config.data.seq_len
+    tokens = torch.randint(config.model.vocab_size, (rows, length + 1), generator=generator)
+    if not config.data.reset_at_documents:
+        return tokens, None
+    return tokens, (torch.rand(rows, length, generator=generator) < 1 / DOCUMENT_LENGTH).cumsum(1)
 
 
 def measure(config: Config, repeats: int) -> dict[str, Any]:
@@ -49,8 +53,8 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
     gc.collect()
     if on_gpu:
         torch.cuda.set_device(device)
+        torch._C._cuda_clearCublasWorkspaces()  # an earlier run's, one for each of its streams
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
     train, length = config.train, config.data.seq_len
     precision = train.precision.replace("auto", "bf16" if on_gpu else "fp32")
     mesh = Mesh(config.parallel, device.type)
@@ -64,31 +68,30 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
         seed=None,
         precision=precision,
         recompute=train.recompute,
+        cuda_graphs=train.cuda_graphs,
     )
     step.load(lambda part: part.fill(torch.empty(part.shape, device=device), None))
+    if on_gpu:  # the trainer draws its initial weights on the CPU
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     optimizer = Optimizer(step.parameters, step.no_weight_decay, config.optim)
     rows = train.global_batch // mesh.dp_size
-    tokens = torch.randint(config.model.vocab_size, (rows, length + 1))
-    documents = None
-    if config.data.reset_at_documents:
-        documents = (torch.rand(rows, length) < 1 / 1000).cumsum(1)  # of 1,000 tokens on average
+    batch = random_batch(config, rows)
 
-    def seconds(work: Callable[[], object]) -> float:
-        torch.get_device_module(device).synchronize()
+    def take_step() -> dict[str, float]:
         start = time.perf_counter()
-        work()
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start
+        step.forward_backward(*batch)
+        norm = step.gradient_norm()
+        optimizer.step(0.0, norm, skip=torch.zeros((), device=device))
+        launched = time.perf_counter()
+        norm_value = norm.item()  # as in the trainer, the step's one wait for the device
+        return {"s": time.perf_counter() - start, "host_s": launched - start, "norm": norm_value}
 
-    def update() -> None:
-        optimizer.step(0.0, step.gradient_norm(), skip=torch.zeros((), device=device))
-
-    # The first pass compiles, and the second may record CUDA graphs. Fake reductions leave junk in
-    # the gradients, so the update is last.
-    _, _, *times = (
-        seconds(lambda: step.forward_backward(tokens, documents)) for _ in range(2 + repeats)
-    )
-    compute = statistics.median(times)
+    # The first micro-batch compiles, and the second may record CUDA graphs.
+    for _ in range(1 if rows > train.micro_batch else 2):
+        take_step()
+    steps = [take_step() for _ in range(repeats)]
+    compute = statistics.median(taken["s"] for taken in steps)
     flops = flops_per_token(config.model, length) * config.tokens_per_step / mesh.world_size
     return {
         "device": torch.cuda.get_device_name() if on_gpu else "cpu",
@@ -100,10 +103,9 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
         "micro_batches": rows // train.micro_batch,
         "precision": precision,
         "recompute": train.recompute,
-        "forward_backward_s": compute,
-        "forward_backward_each_s": times,
+        "compute_s": compute,
+        "steps": steps,
         "model_tflops": flops / compute / 1e12,
-        "first_update_s": seconds(update),
         "peak_allocated_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
         "peak_reserved_gib": torch.cuda.max_memory_reserved() / 2**30 if on_gpu else None,
     }
@@ -127,7 +129,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("overrides", nargs="*", help="as for m2m train")
     parser.add_argument("--gpus", type=int, required=True, help="ranks in the whole job")
     parser.add_argument("--rank", type=int, default=0, help="the one to run")
-    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after two to warm up")
+    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after warming up")
     parser.add_argument(
         "--compare-cp", action="store_true", help="also time the same local length with no CP"
     )
@@ -141,7 +143,7 @@ def main(arguments: list[str] | None = None) -> None:
     if args.compare_cp:
         plain = simulate(without_cp(config), args.gpus, args.rank, args.repeats)
         report["without_cp"] = plain
-        report["cp_time_ratio"] = report["forward_backward_s"] / plain["forward_backward_s"]
+        report["cp_time_ratio"] = report["compute_s"] / plain["compute_s"]
     text = json.dumps(report, indent=2)
     print(text)
     if args.output:
