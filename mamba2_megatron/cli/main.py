@@ -6,12 +6,13 @@ import sys
 import time
 from collections.abc import Sequence
 
-from mamba2_megatron.cli import eval, export, generate, prepare, train
+from mamba2_megatron.cli import eval, export, generate, plan, prepare, train
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.launch import Exit, Launch
 
 COMMANDS = {
     "prepare": prepare,
+    "plan": plan,
     "train": train,
     "eval": eval,
     "generate": generate,

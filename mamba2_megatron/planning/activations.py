@@ -1,0 +1,112 @@
+"""The memory that one micro-batch takes in each kind of layer, on the Triton kernels."""
+
+import math
+from dataclasses import dataclass
+
+from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP
+from mamba2_megatron.model.loss import CHUNK_TOKENS
+from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD
+from mamba2_megatron.planning.workload import FP32, Workload
+
+SSD_CHUNK = 128  # tokens for each stored state. The kernels' own constant needs Triton to import
+
+
+@dataclass(frozen=True)
+class Activations:
+    saved: int  # bytes, from the layer's forward pass to its backward pass
+    scratch: int  # the most that either pass needs on top of that
+
+
+def activations(work: Workload) -> dict[str, Activations]:
+    count = {EMBEDDING: _embedding, MAMBA: _mamba, ATTENTION: _attention, MLP: _mlp, HEAD: _head}
+    return {
+        kind: count[kind](work) if kind in ENDS else _block(work, kind, count[kind](work))
+        for kind in work.layers.kinds
+    }
+
+
+def state_elements(work: Workload) -> int:
+    """In the states that SSD stores for a micro-batch."""
+    return work.micro_batch * math.ceil(work.span / SSD_CHUNK) * work.inner * work.model.d_state
+
+
+def _block(work: Workload, kind: str, mixer: Activations) -> Activations:
+    """Add the norm and the input projection, which all kinds have."""
+    residual = FP32 * work.residual
+    projected = work.itemsize * work.tokens * work.weights[kind].matrices[0][0]
+    saved = _projection_input(work, work.model.d_model) + mixer.saved
+    scratch = residual + mixer.scratch  # the residual's gradient waits for the mixer's
+    if work.fp8:  # the projection's gradient is cast and transposed, and the weight's is in bf16
+        scratch = max(scratch, residual + projected + 2 * work.weights[kind].size)
+    if work.recompute == "full":
+        return Activations(residual, saved + scratch)
+    return Activations(residual + saved, scratch)
+
+
+def _projection_input(work: Workload, width: int) -> int:
+    return (1 if work.fp8 else work.itemsize) * work.tokens * width
+
+
+def _mamba(work: Workload) -> Activations:
+    column = work.itemsize * work.tokens
+    projected = column * work.weights[MAMBA].matrices[0][0]
+    convolved, scanned = column * work.convolved, column * work.inner
+    states = work.itemsize * state_elements(work)
+    plane = FP32 * work.tokens * work.heads  # one number for each token and head
+    gated = _projection_input(work, work.inner)
+
+    saved = projected + gated
+    if work.shares_group:  # the output, before the norm's division
+        saved += work.itemsize * work.residual
+    middle = convolved + 5 * plane + states + scanned
+    # In SSD's backward pass, the gate's input and output have given way to gradients.
+    scratch = projected + convolved + states + 10 * plane - gated
+    if work.recompute == "selective":
+        return Activations(saved, middle + scratch)
+    return Activations(saved + middle, scratch)
+
+
+def _attention(work: Workload) -> Activations:
+    model, cp = work.model, work.layout.cp
+    (projected_width, _), (_, output_width) = work.weights[ATTENTION].matrices
+    projected = work.itemsize * work.tokens * projected_width
+    query_heads, key_heads = work.attention_heads()
+    head = work.itemsize * work.tokens * cp * model.attn_head_dim
+    q, k = query_heads * head, key_heads * head
+    # Only the unpacked half-precision kernels take grouped queries. The others get copies.
+    repeats_keys = k < q and (work.packed or work.itemsize == FP32)
+
+    saved = q + FP32 * work.tokens * cp * query_heads  # the output, and its log-sum-exp
+    if model.attn_conv:
+        saved += projected
+    if not (repeats_keys and model.rotary_dim):  # q, k and v share a buffer, which any one holds
+        saved += q + 2 * k
+    if model.rotary_dim:
+        saved += q if repeats_keys else q + k
+    if repeats_keys:
+        saved += 2 * q
+    if cp > 1 or work.fp8:  # otherwise the output is the projection's input
+        saved += _projection_input(work, output_width)
+    # The output's gradient, those of q, k and v, and the fp32 sum in which q's is found.
+    return Activations(saved, q + (q + 2 * (q if repeats_keys else k)) + 2 * q)
+
+
+def _mlp(work: Workload) -> Activations:
+    (hidden_width, _), (_, output_width) = work.weights[MLP].matrices
+    hidden = work.itemsize * work.tokens * hidden_width
+    return Activations(hidden + _projection_input(work, output_width), hidden)
+
+
+def _embedding(work: Workload) -> Activations:
+    """The lookup's gradient is dense, and is cast to fp32 before it is added."""
+    copies = FP32 if work.itemsize == FP32 else work.itemsize + FP32
+    return Activations(0, copies * work.weights[EMBEDDING].size)
+
+
+def _head(work: Workload) -> Activations:
+    [(vocabulary, width)] = work.weights[HEAD].matrices
+    hidden = work.itemsize * work.tokens * width
+    logits = work.itemsize * min(work.tokens, CHUNK_TOKENS) * vocabulary
+    last_layer_output = (FP32 + work.itemsize) * work.residual
+    # The hidden state's gradient is found with the loss, and is saved in its place.
+    return Activations(FP32 * work.residual + hidden, last_layer_output + hidden + logits)

@@ -1,0 +1,78 @@
+"""Every rate and allowance that the estimates rest on. Sizes are in bytes, and times in seconds."""
+
+from dataclasses import dataclass
+
+from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP
+from mamba2_megatron.planning import EMBEDDING, HEAD
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Card:
+    """From the data sheet."""
+
+    name: str
+    memory_gib: float  # as torch reports it
+    tflops: float  # dense bf16
+    fp32_tflops: float
+    memory_gbps: float
+    nvlink_gbps: float  # in one direction
+    has_fp8: bool = True
+
+
+CARDS = {
+    "h100": Card("H100 SXM", 79.2, 989, 67, 3350, 450),
+    "h200": Card("H200 SXM", 139.8, 989, 67, 4800, 450),
+    "b200": Card("B200", 178.4, 2250, 75, 8000, 900),
+    "a100": Card("A100 SXM", 79.2, 312, 19.5, 2039, 300, has_fp8=False),
+    "a100-40gb": Card("A100 SXM", 39.4, 312, 19.5, 1555, 300, has_fp8=False),
+}
+FITTED_CARD = CARDS["h100"]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    card: Card = FITTED_CARD
+    gpus_per_node: int = 8
+    network_gbps: float = 50  # for each GPU, in one direction: 400 Gb/s
+
+
+# Fitted on an H100: the shares of the data sheet's rates that the kernels reach.
+MATMUL_EFFICIENCY = 0.73
+FP8_MATMUL_EFFICIENCY = 0.70  # of twice the bf16 rate
+ATTENTION_EFFICIENCY = 0.40  # in the FLOPs that `layer_flops` counts
+PACKED_ATTENTION_EFFICIENCY = 0.26
+MEMORY_EFFICIENCY = 0.80
+KERNEL_SECONDS = 4e-6  # to fill and drain the card, whatever the kernel's size
+
+# Fitted likewise, as passes through memory, forward and backward.
+SSD_PASSES_OVER_X = 4.3, 9.2
+SSD_PASSES_OVER_STATES = 2.3, 5.7
+SSD_KERNELS = 4, 12  # a short sequence leaves these bound by latency, so they count twice
+ATTENTION_PASSES_OVER_Q = 4, 11
+
+# Fitted on that machine's CPU: the time that Python takes to launch the work.
+HOST_LAYER_SECONDS = {  # forward and backward
+    EMBEDDING: (0.2e-3, 0.3e-3),
+    MAMBA: (1.1e-3, 1.9e-3),
+    ATTENTION: (0.7e-3, 0.9e-3),
+    MLP: (0.4e-3, 0.6e-3),
+    HEAD: (0.5e-3, 0.3e-3),
+}
+HOST_RECOMPUTE_SECONDS = 0.4e-3  # for each layer, beyond the launches that it repeats
+HOST_FP8_SECONDS = 0.25e-3  # for each matrix that is cast
+HOST_COLLECTIVE_SECONDS = 0.06e-3
+HOST_GATHER_SECONDS = 0.1e-3  # these three are for each stored tensor
+HOST_REDUCE_SECONDS = 0.12e-3
+HOST_UPDATE_SECONDS = 0.02e-3
+
+ALLOCATOR_SLACK = 0.03  # what torch reserves beyond its tensors' bytes
+
+# Assumed, not measured.
+RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code
+COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers, for each axis
+LINK_EFFICIENCY = 0.8
+COLLECTIVE_SECONDS = 10e-6
+NVLINK_HOP_SECONDS = 1e-6
+NETWORK_HOP_SECONDS = 10e-6

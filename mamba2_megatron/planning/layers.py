@@ -1,0 +1,103 @@
+"""A model as the planner sees it: the weights in each kind of layer, and the layers of each stage.
+
+The shapes come from the model itself, built on the meta device with one layer of each kind.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.size import layer_flops
+from mamba2_megatron.parallel.bundle import ROW_ALIGNMENT
+from mamba2_megatron.parallel.pipeline import balance
+from mamba2_megatron.parallel.stored import Stored, by_parameter
+from mamba2_megatron.parallel.tensor import TensorParallel
+from mamba2_megatron.planning import EMBEDDING, HEAD
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """One rank's share of a layer, in elements. Shards include FSDP's padding."""
+
+    matrices: list[tuple[int, int]]  # the shapes of the working copies, input projection first
+    matrix_shard: int
+    small: int  # everything else, which stays in fp32
+    small_shard: int
+    partial_shard: int  # of the weights whose gradients the tensor-parallel ranks add up
+    matrix_parts: int  # how many stored tensors there are of each sort
+    small_parts: int
+
+    @property
+    def size(self) -> int:
+        return sum(rows * columns for rows, columns in self.matrices)
+
+
+@dataclass(frozen=True)
+class _WithoutProcesses(TensorParallel):
+    ranks: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.ranks
+
+
+class Layers:
+    """Remembers its answers, since a search asks for the same few thousands of times."""
+
+    def __init__(self, model: ModelConfig, seq_len: int) -> None:
+        self._model, self._seq_len = model, seq_len
+        self.kinds = [EMBEDDING, *sorted(set(model.pattern)), HEAD]
+        self.stages, self.weights = cache(self._stages), cache(self._weights)
+        self._parts = cache(self._parts_by_kind)
+
+    def _stages(self, count: int) -> list[Counter[str]]:
+        """How many layers of each kind each pipeline stage has."""
+        kinds = [*self._model.pattern, HEAD]
+        runs = balance(layer_flops(self._model, self._seq_len), count)
+        stages = [Counter(kinds[run.start : run.stop]) for run in runs]
+        stages[0][EMBEDDING] = 1
+        return stages
+
+    def _weights(self, tp: int, sp: bool, shards: int) -> dict[str, LayerWeights]:
+        return {kind: _share(parts, tp, shards) for kind, parts in self._parts(tp, sp).items()}
+
+    def _parts_by_kind(self, tp: int, sp: bool) -> dict[str, list[Stored]]:
+        pattern = "".join(self.kinds[1:-1])
+        with torch.device("meta"):
+            model = LanguageModel(
+                replace(self._model, pattern=pattern), tp=_WithoutProcesses(sequence=sp, ranks=tp)
+            )
+        named = {part.name: part for part in model.stored}
+        return {
+            EMBEDDING: [named["embedding.weight"]],
+            **{kind: block.stored for kind, block in zip(pattern, model.layers, strict=True)},  # type: ignore[misc]
+            HEAD: [named["norm_f.weight"], named[model.head_name]],
+        }
+
+
+def _share(parts: list[Stored], tp: int, shards: int) -> LayerWeights:
+    def shard(some: list[Stored], shards: int) -> int:
+        shapes = (part.local_shape(tp) for part in some)
+        return sum(math.ceil(rows / shards) * math.prod(rest) for rows, *rest in shapes)
+
+    def working_copy(stacked: list[Stored]) -> tuple[int, int]:
+        rows = sum(part.local_shape(tp)[0] for part in stacked)
+        padding = -rows % ROW_ALIGNMENT if stacked[0].may_pad else 0
+        return rows + padding, stacked[0].local_shape(tp)[1]
+
+    matrices = [part for part in parts if len(part.shape) == 2]
+    small = [part for part in parts if len(part.shape) != 2]
+    return LayerWeights(
+        matrices=[working_copy(stacked) for stacked in by_parameter(matrices).values()],
+        matrix_shard=shard(matrices, shards),
+        small=shard(small, 1),
+        small_shard=shard(small, shards),
+        partial_shard=shard([part for part in parts if part.partial_gradient], shards),
+        matrix_parts=len(matrices),
+        small_parts=len(small),
+    )

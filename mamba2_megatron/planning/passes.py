@@ -1,0 +1,201 @@
+"""How long one micro-batch takes in each kind of layer, forward and backward.
+
+A matmul is bound by arithmetic. Every other kernel is bound by memory, so its time is the bytes
+that it reads and writes.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP
+from mamba2_megatron.model.loss import CHUNK_TOKENS
+from mamba2_megatron.planning import EMBEDDING, HEAD, hardware
+from mamba2_megatron.planning.activations import state_elements
+from mamba2_megatron.planning.traffic import Network, Transfer, layer_transfers
+from mamba2_megatron.planning.workload import FP32, Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """Seconds on each resource."""
+
+    gpu: float = 0
+    host: float = 0  # launching, which the GPU hides while it has work queued
+    waiting: float = 0  # transfers that the next kernel needs
+    background: float = 0  # transfers that run beside the kernels
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.gpu + other.gpu,
+            self.host + other.host,
+            self.waiting + other.waiting,
+            self.background + other.background,
+        )
+
+    def __mul__(self, times: float) -> "Cost":
+        return Cost(
+            self.gpu * times, self.host * times, self.waiting * times, self.background * times
+        )
+
+
+class Passes(NamedTuple):
+    forward: Cost
+    backward: Cost  # with any recomputation
+
+
+class Op(NamedTuple):
+    """GPU seconds."""
+
+    forward: float
+    backward: float
+
+
+def streaming(work: Workload, size: float, kernels: float = 1) -> float:
+    """The time to read and write `size` bytes in all."""
+    rate = work.cluster.card.memory_gbps * 1e9 * hardware.MEMORY_EFFICIENCY
+    return size / rate + kernels * hardware.KERNEL_SECONDS
+
+
+def layer_passes(work: Workload, kind: str) -> Passes:
+    host_forward, host_backward = hardware.HOST_LAYER_SECONDS[kind]
+    middle: list[Op] = []
+    if kind == EMBEDDING:
+        ops = [_embedding(work)]
+    elif kind == HEAD:
+        ops = [_add_norm(work), _loss(work)]
+    else:
+        middle = {MAMBA: _mamba, ATTENTION: _attention, MLP: _mlp}[kind](work)
+        projections = [_projection(work, *shape) for shape in work.weights[kind].matrices]
+        ops = [_add_norm(work), *projections, *middle]
+        casts = len(projections) * hardware.HOST_FP8_SECONDS if work.fp8 else 0
+        host_forward, host_backward = host_forward + casts, host_backward + casts
+    forward = Cost(sum(op.forward for op in ops), host_forward)
+    backward = Cost(sum(op.backward for op in ops), host_backward)
+
+    if middle and work.recompute == "full":
+        backward += forward + Cost(host=hardware.HOST_RECOMPUTE_SECONDS)
+    elif middle and work.recompute == "selective" and kind != ATTENTION:
+        host = host_forward * len(middle) / len(ops) + hardware.HOST_RECOMPUTE_SECONDS
+        backward += Cost(sum(op.forward for op in middle), host)
+    if work.replays:
+        return Passes(Cost(forward.gpu), Cost(backward.gpu))
+    transfers = layer_transfers(work, kind)
+    return Passes(
+        forward + blocking(work, transfers.forward),
+        backward + blocking(work, transfers.recomputed + transfers.backward),
+    )
+
+
+def blocking(work: Workload, transfers: list[Transfer]) -> Cost:
+    network = Network(work)
+    return Cost(
+        gpu=streaming(work, sum(transfer.size for transfer in transfers), len(transfers)),
+        host=hardware.HOST_COLLECTIVE_SECONDS * len(transfers),
+        waiting=sum(map(network.seconds, transfers)),
+    )
+
+
+def _matmul(work: Workload, weights: int, tokens: int, fp8: bool = False) -> float:
+    card = work.cluster.card
+    tflops = hardware.MATMUL_EFFICIENCY * (
+        card.fp32_tflops if work.itemsize == FP32 else card.tflops
+    )
+    if fp8:
+        tflops = hardware.FP8_MATMUL_EFFICIENCY * 2 * card.tflops
+    return 2 * weights * tokens / (tflops * 1e12) + hardware.KERNEL_SECONDS
+
+
+def _projection(work: Workload, outputs: int, inputs: int) -> Op:
+    size = outputs * inputs
+    matmul = _matmul(work, size, work.tokens, work.fp8)
+    accumulation = streaming(work, 2 * FP32 * size)  # the weight's gradient is read and written
+    if not work.fp8:
+        return Op(matmul, matmul + max(matmul, accumulation))
+    # A cast reads bf16, and writes FP8 twice. The weight's gradient is added in a pass of its own.
+    cast_input, cast_gradient = (streaming(work, 4 * work.tokens * n, 2) for n in (inputs, outputs))
+    return Op(cast_input + matmul, cast_gradient + 2 * matmul + streaming(work, 10 * size))
+
+
+def _columns(work: Workload, forward: int, backward: int) -> Op:
+    """An op that reads and writes that many activations for each token."""
+    column = work.itemsize * work.tokens
+    return Op(streaming(work, column * forward), streaming(work, column * backward, kernels=2))
+
+
+def _add_norm(work: Workload) -> Op:
+    forward, backward = (work.residual * (n * FP32 + 2 * work.itemsize) for n in (2, 3))
+    return Op(streaming(work, forward), streaming(work, backward, kernels=2))
+
+
+def _mamba(work: Workload) -> list[Op]:
+    convolution = _columns(work, 2 * work.convolved, 3 * work.convolved)
+    gated_norm = _columns(work, 3 * work.inner, 5 * work.inner)
+    ops = [convolution, _ssd(work), gated_norm]
+    if work.shares_group:  # torch's own ops append the squares, and later divide in fp32
+        rows = work.itemsize * work.tokens * work.model.d_model
+        forward, backward = (2 * rows + n * work.residual for n in (14, 40))
+        ops.append(Op(streaming(work, forward, 16), streaming(work, backward, 20)))
+    return ops
+
+
+def _ssd(work: Workload) -> Op:
+    # A tile of up to 64 channels costs three eighths of its time, however narrow it is.
+    head_dim = work.model.head_dim
+    narrowness = (24 * math.ceil(head_dim / 64) + 40 * head_dim / 64) / head_dim
+    x = work.itemsize * work.tokens * work.inner * narrowness
+    states = work.itemsize * state_elements(work) * narrowness
+    summary = x if work.layout.cp > 1 else 0  # one more sweep, ahead of the relay
+    fitted = hardware.SSD_PASSES_OVER_X, hardware.SSD_PASSES_OVER_STATES, hardware.SSD_KERNELS
+    return Op(
+        *(
+            streaming(work, over_x * x + over_states * states + summary, kernels)
+            for over_x, over_states, kernels in zip(*fitted, strict=True)
+        )
+    )
+
+
+def _attention(work: Workload) -> list[Op]:
+    model, card, cp = work.model, work.cluster.card, work.layout.cp
+    queries, keys = (heads * cp * model.attn_head_dim for heads in work.attention_heads())
+    length, tflops = float(work.config.data.seq_len), card.tflops * hardware.ATTENTION_EFFICIENCY
+    if work.packed:
+        length = work.document_length or length
+        tflops = card.tflops * hardware.PACKED_ATTENTION_EFFICIENCY
+    if work.itemsize == FP32:
+        tflops = card.fp32_tflops * hardware.ATTENTION_EFFICIENCY
+    padding = math.ceil(model.attn_head_dim / 64) * 64 / model.attn_head_dim
+    seconds = 6 * queries * padding * length * work.tokens / (tflops * 1e12)
+    ops = [
+        Op(seconds * 2 / 7, seconds * 5 / 7),  # the backward pass finds the scores again
+        _columns(work, *(passes * queries for passes in hardware.ATTENTION_PASSES_OVER_Q)),
+    ]
+    if model.attn_conv:
+        qkv = work.weights[ATTENTION].matrices[0][0]
+        ops.append(_columns(work, 2 * qkv, 3 * qkv))
+    if model.rotary_dim:
+        ops.append(_columns(work, 2 * (queries + keys), 2 * (queries + keys)))
+    if cp > 1:  # the heads are copied into the order of the ranks, and back
+        ops.append(_columns(work, 6 * (queries + keys), 6 * (queries + keys)))
+    return ops
+
+
+def _mlp(work: Workload) -> list[Op]:
+    (hidden, _), (_, output) = work.weights[MLP].matrices
+    return [_columns(work, hidden + output, 2 * hidden + output)]
+
+
+def _embedding(work: Workload) -> Op:
+    lookup = (3 * work.itemsize + FP32) * work.tokens * work.model.d_model
+    # Its dense gradient is zeroed, cast to fp32 and added.
+    gradient = (2 * work.itemsize + 4 * FP32) * work.weights[EMBEDDING].size
+    return Op(streaming(work, lookup, 2), streaming(work, lookup + gradient, 10))
+
+
+def _loss(work: Workload) -> Op:
+    """Its gradients are found in the forward pass."""
+    [(vocabulary, width)] = work.weights[HEAD].matrices
+    chunks = math.ceil(work.tokens / CHUNK_TOKENS)
+    matmuls = 3 * chunks * _matmul(work, vocabulary * width, work.tokens // chunks)
+    passes = 2 if work.layout.tp == 1 else 3  # ranks must first agree on the normaliser
+    return Op(matmuls + streaming(work, passes * work.itemsize * work.tokens * vocabulary), 0)

@@ -1,0 +1,98 @@
+"""A run's plan: its checks, its size, the estimate for its own layout, and the alternatives."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint, Manifest
+from mamba2_megatron.config.parallel import ParallelConfig
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.data.training_data import TrainingData
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.planning.estimate import Estimate, gpu_obstacle
+from mamba2_megatron.planning.hardware import GIB, Cluster
+from mamba2_megatron.planning.search import Search
+from mamba2_megatron.training.changes import check_changes
+
+SAMPLED_TOKENS = 2**18  # from which the length of documents is judged
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    gpus: int
+    cluster: Cluster
+    epochs: dict[str, float] | None  # by source, if the data was opened
+    steps_done: int  # by the run that is in run.dir already
+    given: Estimate | None  # of the settings as they are, if they allow one
+    problem: str | None  # why they would not run
+    layouts: list[Estimate]  # best first
+
+    def hours(self, estimate: Estimate) -> float:
+        """For the steps that are left."""
+        return max(self.config.last_step - self.steps_done, 0) * estimate.time.total / 3600
+
+
+def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = True) -> Plan:
+    """A mistake that no layout could mend raises a `UserError`. Nothing is written."""
+    plain = replace(config.train, micro_batch=None)
+    replace(config, parallel=ParallelConfig(), train=plain).for_ranks(1)  # checks all the rest
+    if config.train.precision == "auto":
+        config = replace(config, train=replace(config.train, precision="bf16"))
+    epochs, steps_done, document_length = None, 0, None
+    if open_data:
+        data = _open(config)
+        epochs = data.epochs(config.train.steps * config.train.global_batch)
+        steps_done = _steps_done(config, data)
+        if config.data.reset_at_documents:
+            batch = data.read(range(max(SAMPLED_TOKENS // config.data.seq_len, 1)))
+            document_length = typical_length(batch.documents)
+
+    search = Search(config, gpus, cluster, document_length)
+    given, problem = _as_given(config, gpus, search)
+    return Plan(config, gpus, cluster, epochs, steps_done, given, problem, search.best_layouts())
+
+
+def typical_length(documents: torch.Tensor | None) -> float | None:
+    """Of the document around the average token, which is what attention's work follows."""
+    if documents is None:
+        return None
+    return sum(int(row.bincount().square().sum()) for row in documents) / documents.numel()
+
+
+def _open(config: Config) -> TrainingData:
+    try:
+        return TrainingData(config.data, config.train.seed, config.model.vocab_size)
+    except UserError as error:
+        raise UserError(f"{error}\nTo plan without the data, add --no-data.") from None
+
+
+def _steps_done(config: Config, data: TrainingData) -> int:
+    """Refuses a folder that holds a different run, as the trainer would."""
+    folder = CheckpointFolder(Path(config.run.dir))
+    for step in folder.steps():
+        with suppress(DamagedCheckpoint):  # the trainer too goes back to an older one
+            check_changes(Manifest.read(folder.of_step(step)), config, data.identity())
+            return step
+    return 0
+
+
+def _as_given(config: Config, gpus: int, search: Search) -> tuple[Estimate | None, str | None]:
+    try:
+        work = search.workload(config.for_ranks(gpus))
+    except UserError as error:
+        return None, str(error)
+    if obstacle := gpu_obstacle(work):
+        return None, obstacle
+    if config.parallel.engine != "torch":
+        return None, None
+    estimate = Estimate.of(work)
+    if estimate.memory_share <= 1:
+        return estimate, None
+    return estimate, (
+        f"These settings do not fit: they need {estimate.memory.total / GIB:.1f} GiB on a GPU "
+        f"that has {work.cluster.card.memory_gib:g}."
+    )

@@ -1,0 +1,202 @@
+"""A plan in words, or as JSON."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from mamba2_megatron.model.size import flops_per_token, parameter_count
+from mamba2_megatron.planning import hardware
+from mamba2_megatron.planning.estimate import Estimate
+from mamba2_megatron.planning.hardware import GIB
+from mamba2_megatron.planning.plan import Plan
+from mamba2_megatron.planning.search import USABLE_MEMORY
+from mamba2_megatron.planning.traffic import Network
+
+Command = Callable[[Estimate], str]  # that would start the run on a layout
+
+AXES = {"tp": "tp", "cp": "cp", "pp": "pp", "shards": "dp", "replicas": "dp, among replicas"}
+
+
+def as_text(plan: Plan, command: Command, rows: int) -> str:
+    sections = [_run(plan)]
+    if plan.given:
+        sections += [_given(plan, plan.given), _memory(plan.given), _time(plan.given)]
+        sections += [_traffic(plan.given)] if plan.gpus > 1 else []
+    elif not plan.problem:
+        engine = plan.config.parallel.engine
+        sections.append([f"parallel.engine={engine} has no estimate. These use the default one."])
+    if plan.layouts:
+        sections += [_layouts(plan, rows), ["Run the best with:", f"  {command(plan.layouts[0])}"]]
+    else:
+        sections.append(
+            ["No layout fits. Use more GPUs, a shorter data.seq_len or a smaller model."]
+        )
+    sections.append(_assumptions(plan))
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def as_json(plan: Plan, command: Command, rows: int) -> dict[str, Any]:
+    def figures(estimate: Estimate) -> dict[str, Any]:
+        work, memory, time = estimate.work, estimate.memory, estimate.time
+        totals = {name: getattr(memory, name) for name in ("allocated", "reserved", "total")}
+        return {
+            "parallel": asdict(work.layout) | {"dp": work.dp, "keep_gathered": work.keep_gathered},
+            "micro_batch": work.micro_batch,
+            "recompute": work.recompute,
+            "memory_bytes": asdict(memory) | totals,
+            "bytes_sent": estimate.bytes_sent(),
+            "step_seconds": asdict(time) | {"compute": time.compute, "total": time.total},
+            "mfu": _mfu(estimate),
+            "gpu_hours": plan.hours(estimate) * plan.gpus,
+            "command": command(estimate),
+        }
+
+    config = plan.config
+    return {
+        "gpus": plan.gpus,
+        "cluster": asdict(plan.cluster),
+        "parameters": parameter_count(config.model),
+        "tokens": config.train.steps * config.tokens_per_step,
+        "epochs": plan.epochs,
+        "steps_done": plan.steps_done,
+        "problem": plan.problem,
+        "given": plan.given and figures(plan.given),
+        "layouts": [figures(estimate) for estimate in plan.layouts[:rows]],
+    }
+
+
+def _run(plan: Plan) -> Iterator[str]:
+    config, train, card = plan.config, plan.config.train, plan.cluster.card
+    yield (
+        f"Model:   {parameter_count(config.model):,} parameters in "
+        f"{len(config.model.pattern)} layers, {train.precision}"
+    )
+    yield (
+        f"Tokens:  {train.steps * config.tokens_per_step:,} in {train.steps:,} steps of "
+        f"{train.global_batch} x {config.data.seq_len}"
+    )
+    if plan.epochs is None:
+        yield "Epochs:  unknown, as the data was not opened"
+    else:
+        yield "Epochs:  " + ", ".join(f"{_round(n)} of {name}" for name, n in plan.epochs.items())
+        if not config.data.train:
+            yield "         data.train is not set, so this is the built-in corpus"
+    if plan.steps_done or config.last_step < train.steps:
+        yield f"Left:    {config.run.dir} goes from step {plan.steps_done:,} to {config.last_step:,}"
+    nodes = f", {plan.cluster.gpus_per_node} to a node" * (plan.gpus > plan.cluster.gpus_per_node)
+    yield f"GPUs:    {plan.gpus} x {card.name} with {card.memory_gib:g} GiB{nodes}"
+
+
+def _given(plan: Plan, estimate: Estimate) -> Iterator[str]:
+    work, hours = estimate.work, plan.hours(estimate)
+    layout, speed = work.layout, plan.config.tokens_per_step / estimate.time.total
+    yield (
+        f"As given: dp {work.dp}, tp {layout.tp}{' with sp' * work.sp}, cp {layout.cp}, "
+        f"pp {layout.pp}, {work.micro_batches} micro-batch(es) of {work.micro_batch}, "
+        f"recompute {work.recompute}"
+    )
+    yield f"  {_round(speed)} tokens/s, at an MFU of {_mfu(estimate):.0%}"
+    yield f"  {_round(hours)} hours, or {_round(hours * plan.gpus)} GPU-hours"
+
+
+def _memory(estimate: Estimate) -> Iterator[str]:
+    memory, share = estimate.memory, estimate.memory_share
+    verdict = "fits" if share <= USABLE_MEMORY else "may just fit" if share <= 1 else "does not fit"
+    yield f"Memory per GPU: {memory.total / GIB:.1f} GiB, which {verdict}"
+    parts = {
+        "master weights and optimizer": memory.state,
+        "working copies of the weights": memory.working_copies,
+        "gradients": memory.gradients,
+        "activations": memory.activations,
+        "scratch and transfer buffers": memory.buffers,
+        "idle in torch's allocator": memory.idle,
+        "CUDA and NCCL themselves": memory.runtime,
+    }
+    yield from (f"  {size / GIB:7.1f}  {name}" for name, size in parts.items())
+    yield (
+        f"  torch would report a peak of {memory.allocated / GIB:.1f} GiB allocated, "
+        f"and {memory.reserved / GIB:.1f} reserved"
+    )
+
+
+def _time(estimate: Estimate) -> Iterator[str]:
+    time = estimate.time
+    yield f"Step time: {_round(time.total)} s, of which {_round(time.compute)} is compute"
+    parts = {
+        "kernels": time.kernels,
+        "the GPU waiting for Python to launch them": time.launching,
+        "communication that they do not hide (an estimate)": time.communication,
+        "the pipeline's bubble": time.bubble,
+    }
+    yield from (f"  {seconds:7.3f}  {name}" for name, seconds in parts.items() if seconds >= 5e-4)
+
+
+def _traffic(estimate: Estimate) -> Iterator[str]:
+    network = Network(estimate.work)
+    yield "Bytes sent by a GPU in a step:"
+    for axis, size in estimate.bytes_sent().items():
+        link = "across nodes" if network.leaves_the_node(axis) else "on NVLink"
+        amount = f"{size / 1e9:7.2f} GB" if size >= 1e8 else f"{size / 1e6:7.2f} MB"
+        yield f"  {amount}  {AXES[axis]}: {network.ranks(axis)} ranks {link}"
+
+
+def _layouts(plan: Plan, rows: int) -> Iterator[str]:
+    def row(estimate: Estimate) -> list[str]:
+        work, layout, time = estimate.work, estimate.work.layout, estimate.time
+        also = {
+            "sp": work.sp,
+            f"interleave={layout.interleave}": layout.interleave > 1,
+            f"shard_within={layout.shard_within}": layout.shard_within,
+            "keep_gathered=false": not work.keep_gathered,
+        }
+        return [
+            *map(str, (work.dp, layout.tp, layout.cp, layout.pp, work.micro_batch)),
+            work.recompute,
+            f"{estimate.memory.total / GIB:.1f}",
+            _round(time.total),
+            f"{time.communication / time.total:.0%}",
+            f"{_mfu(estimate):.0%}",
+            _round(plan.hours(estimate) * plan.gpus),
+            " ".join(name for name, applies in also.items() if applies),
+        ]
+
+    shown = plan.layouts[:rows]
+    some = f" ({len(shown)} of {len(plan.layouts)})" * (len(shown) < len(plan.layouts))
+    yield f"Layouts that fit, best first{some}:"
+    header = "dp,tp,cp,pp,micro-batch,recompute,GiB,step s,comm.,MFU,GPU-hours,with".split(",")  # noqa: SIM905
+    yield from _table([header, *map(row, shown)])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Aligned to the right, but for the last column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *cells, last in rows:
+        yield "  ".join(["", *map(str.rjust, cells, widths), last]).rstrip()
+
+
+def _assumptions(plan: Plan) -> Iterator[str]:
+    cluster, fitted = plan.cluster, hardware.FITTED_CARD
+    yield "Times are estimates, and leave out start-up, validation and saving."
+    if cluster.card.name != fitted.name:
+        yield f"Compute is scaled from an {fitted.name} by the data sheets."
+    if plan.config.train.precision == "fp32":
+        yield "No rate was fitted in fp32, so expect it to be slower than this."
+    if plan.config.model.is_ablated:
+        yield "model.ablation is counted as plain Mamba-2. It will take more time and memory."
+    if plan.gpus > 1:
+        links = f"{cluster.card.nvlink_gbps:g} GB/s on NVLink"
+        if plan.gpus > cluster.gpus_per_node:
+            links += f" and {cluster.network_gbps:g} GB/s a GPU across nodes"
+        yield f"Communication is not measured: it assumes {hardware.LINK_EFFICIENCY:.0%} of {links}."
+
+
+def _mfu(estimate: Estimate) -> float:
+    work, config = estimate.work, estimate.work.config
+    flops = flops_per_token(config.model, config.data.seq_len) * config.tokens_per_step
+    return flops / (estimate.time.total * work.gpus * work.cluster.card.tflops * 1e12)
+
+
+def _round(value: float) -> str:
+    """To three digits, since an estimate has no more."""
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"

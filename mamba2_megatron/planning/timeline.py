@@ -1,0 +1,147 @@
+"""The time of a step, from its layers' passes and the work that it does on the weights."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from mamba2_megatron.planning import hardware, traffic
+from mamba2_megatron.planning.passes import Cost, Passes, blocking, layer_passes, streaming
+from mamba2_megatron.planning.workload import FP32, Rank, Workload
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """In seconds, on one rank."""
+
+    kernels: float
+    launching: float  # the GPU waits for Python
+    communication: float  # what no kernel hides
+    bubble: float  # the pipeline fills and drains, or waits for a slower stage
+
+    @property
+    def compute(self) -> float:
+        return self.kernels + self.launching
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.communication + self.bubble
+
+
+class _Phases(NamedTuple):
+    """A step on one rank. Background transfers can hide only within their own phase."""
+
+    opening: Cost
+    first_forward: Cost
+    middle: Cost
+    last_backward: Cost
+    closing: Cost
+
+
+class _WeightCosts(NamedTuple):
+    gather: Cost
+    reduce: Cost
+    replicate: Cost
+
+
+def time_by_rank(work: Workload) -> list[StepTime]:
+    """All have the same total."""
+    passes = {kind: layer_passes(work, kind) for kind in work.layers.kinds}
+    weights = {kind: _block_weights(work, kind) for kind in work.layers.kinds[1:-1]}
+    phases, micro_batch = zip(
+        *(_phases(work, rank, passes, weights) for rank in work.ranks), strict=True
+    )
+    busy = [_elapsed(steps) for steps in phases]
+    # The slowest rank works without a break, once the first micro-batch has passed the others.
+    total = max(busy) + (sum(micro_batch) - max(micro_batch)) / work.layout.interleave
+
+    times = []
+    for steps, seconds in zip(phases, busy, strict=True):
+        kernels = sum(phase.gpu for phase in steps)
+        compute = _elapsed(_Phases(*(Cost(phase.gpu, phase.host) for phase in steps)))
+        times.append(StepTime(kernels, compute - kernels, seconds - compute, total - seconds))
+    return times
+
+
+def _on_device(cost: Cost) -> float:
+    return max(cost.gpu + cost.waiting, cost.background)
+
+
+def _elapsed(phases: _Phases) -> float:
+    """The host starts level with the GPU, and only later may it have work in hand."""
+    return sum(
+        max(sum(map(_on_device, run)), sum(phase.host for phase in run))
+        for run in (phases[:2], phases[2:])
+    )
+
+
+def _phases(
+    work: Workload, rank: Rank, passes: dict[str, Passes], weights: dict[str, _WeightCosts]
+) -> tuple[_Phases, float]:
+    """With the time of one micro-batch."""
+    forward = backward = gather = reduce = replicate = Cost()
+    for kind, count in rank.layers.items():
+        forward += passes[kind].forward * count
+        backward += passes[kind].backward * count
+        if kind in weights:
+            gather += weights[kind].gather * count
+            reduce += weights[kind].reduce * count
+            replicate += weights[kind].replicate * count
+    if rank.residuals_sent:
+        backward += blocking(work, [traffic.residual_transfer(work)]) * rank.residuals_sent
+
+    if work.keep_gathered:
+        first, both, last = forward + gather, forward + backward, backward + reduce
+    else:
+        first, last = forward + gather, backward + gather + reduce
+        both = first + last
+    opening, closing = _around_the_passes(work, rank)
+    phases = _Phases(opening, first, both * (work.micro_batches - 1), last + replicate, closing)
+    return phases, max(_on_device(both), both.host)
+
+
+def _weight_costs(
+    work: Workload, size: int, parts: int, transfers: list[traffic.BundleTransfers]
+) -> _WeightCosts:
+    """For `size` elements of working copies, in `parts` stored tensors."""
+    zeroing = FP32 * size
+    if not work.uses_fsdp:
+        refresh = Cost(streaming(work, (FP32 + work.itemsize) * size + zeroing, kernels=2))
+        return _WeightCosts(refresh, Cost(), Cost())
+    network = traffic.Network(work)
+    gather, reduce, replicate = (sum(map(network.seconds, t)) for t in zip(*transfers, strict=True))
+    # Weights land in FSDP's buffer, and are copied twice. Gradients are copied once, into its own.
+    gathering = streaming(work, 5 * work.itemsize * size, kernels=5)
+    reducing = streaming(work, 2 * FP32 * size + zeroing, kernels=3)
+    return _WeightCosts(
+        Cost(gathering, hardware.HOST_GATHER_SECONDS * parts, background=gather),
+        Cost(reducing, hardware.HOST_REDUCE_SECONDS * parts, background=reduce),
+        Cost(background=replicate),
+    )
+
+
+def _block_weights(work: Workload, kind: str) -> _WeightCosts:
+    weights = work.weights[kind]
+    transfers = traffic.bundle_transfers(work, weights.matrix_shard, work.itemsize)
+    costs = _weight_costs(work, weights.size, weights.matrix_parts, [transfers])
+    if not work.fp8:
+        return costs
+    casts = Cost(streaming(work, 4 * weights.size, kernels=4), 2 * hardware.HOST_FP8_SECONDS)
+    return costs._replace(gather=costs.gather + casts)
+
+
+def _around_the_passes(work: Workload, rank: Rank) -> tuple[Cost, Cost]:
+    """Before the first layer runs and after the last, when nothing can hide a transfer."""
+    blocks = [(work.weights[kind], count) for kind, count in rank.blocks.items()]
+    ends = [work.weights[end] for end in rank.ends]
+    parts = len(ends) + sum(n * work.weights[kind].small_parts for kind, n in rank.layers.items())
+    gather, reduce, replicate = (
+        replace(cost, waiting=cost.background, background=0)
+        for cost in _weight_costs(
+            work, sum(end.size for end in ends), parts, traffic.whole_step_bundles(work, rank)
+        )
+    )
+    shard = sum(n * w.matrix_shard for w, n in blocks) + sum(end.matrix_shard for end in ends)
+    parts += sum(n * w.matrix_parts for w, n in blocks)
+    # The norm reads the gradients. AdamW reads and writes them, the weights and both moments.
+    update = Cost(streaming(work, 9 * FP32 * shard), hardware.HOST_UPDATE_SECONDS * parts)
+    shared = blocking(work, traffic.shared_gradients(work, rank))
+    return gather, reduce + replicate + shared + update

@@ -1,0 +1,107 @@
+"""One layout of one run: the sizes that a rank sees, and what each pipeline rank holds."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from mamba2_megatron.config.model import ATTENTION
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD
+from mamba2_megatron.planning.hardware import GIB, Cluster
+from mamba2_megatron.planning.layers import Layers
+
+FP32 = 4  # bytes
+
+
+@dataclass(frozen=True)
+class Rank:
+    """All the ranks at one place of the pipeline, which are alike."""
+
+    index: int
+    stages: list[Counter[str]]  # the layers of each, by kind
+    layers: Counter[str]  # of all of them together
+    ends: list[str]  # the ends whose matrices it holds. A tied matrix counts once
+    residuals_sent: int  # for each micro-batch, forward and backward. It receives as many
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """Its layers without the two ends."""
+        return {kind: count for kind, count in self.layers.items() if kind not in ENDS}
+
+
+class Workload:
+    """`config` comes from `Config.for_ranks`.
+
+    Args:
+        document_length: with `data.reset_at_documents`, the length of the document around the
+            average token. By default a whole sequence.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        gpus: int,
+        cluster: Cluster,
+        document_length: float | None = None,
+        layers: Layers | None = None,
+    ) -> None:
+        model, layout, train = config.model, config.parallel, config.train
+        assert train.micro_batch
+        self.config, self.model, self.layout = config, model, layout
+        self.gpus, self.cluster, self.document_length = gpus, cluster, document_length
+        self.layers = layers or Layers(model, config.data.seq_len)
+
+        self.dp, self.shards = layout.dp(gpus), layout.shards(gpus)
+        self.replicas = self.dp * layout.cp // self.shards
+        self.uses_fsdp = self.dp * layout.cp > 1
+        self.sp = layout.sp and layout.tp > 1
+        self.weights = self.layers.weights(layout.tp, self.sp, self.shards)
+
+        self.recompute, self.fp8 = train.recompute, train.precision == "fp8"
+        self.itemsize = FP32 if train.precision == "fp32" else 2  # of activations and weights
+        self.packed = config.data.reset_at_documents
+        self.micro_batch = train.micro_batch
+        self.micro_batches = train.global_batch // (self.dp * self.micro_batch)
+        self.span = config.data.seq_len // layout.cp
+        self.tokens = self.micro_batch * self.span  # in a micro-batch, inside a layer
+        self.residual = self.tokens // (layout.tp if self.sp else 1) * model.d_model  # elements
+
+        # A rank's widths in a Mamba-2 layer.
+        self.inner, self.heads = model.d_inner // layout.tp, model.mamba_heads // layout.tp
+        self.groups = max(model.n_groups // layout.tp, 1)
+        self.convolved = self.inner + 2 * self.groups * model.d_state
+        self.shares_group = model.n_groups == 1 and layout.tp > 1
+
+        self.ranks = [self._rank(index) for index in range(layout.pp)]
+        self.keep_gathered = self._keeps_gathered()
+        varies = self.packed and ATTENTION in model.pattern
+        self.replays = train.cuda_graphs and gpus == self.dp and self.keep_gathered and not varies
+
+    def attention_heads(self) -> tuple[int, int]:
+        """The query and key heads that a rank attends, after the trade among context ranks."""
+        tp, cp = self.layout.tp, self.layout.cp
+        queries, keys = self.model.query_heads // tp, max(self.model.kv_heads // tp, 1)
+        sharing = queries // keys
+        enough = (n for n in range(1, sharing) if sharing % n == 0 and keys * n % cp == 0)
+        return math.ceil(queries / cp), math.ceil(keys * next(enough, sharing) / cp)
+
+    def working_matrices(self, rank: Rank) -> int:
+        """The elements in all of a rank's working copies, if they were gathered at once."""
+        blocks = sum(count * self.weights[kind].size for kind, count in rank.blocks.items())
+        return blocks + sum(self.weights[end].size for end in rank.ends)
+
+    def _rank(self, index: int) -> Rank:
+        pp = self.layout.pp
+        stages = self.layers.stages(pp * self.layout.interleave)[index::pp]
+        layers = stages[0] if len(stages) == 1 else sum(stages, Counter())
+        ends = [end for end in ENDS if end in layers]
+        sent = 2 * len(stages) - (EMBEDDING in layers) - (HEAD in layers)
+        return Rank(index, stages, layers, ends[:1] if self.model.tie_embeddings else ends, sent)
+
+    def _keeps_gathered(self) -> bool:
+        if not self.uses_fsdp:
+            return True
+        if self.layout.keep_gathered is not None:
+            return self.layout.keep_gathered
+        needed = (self.itemsize + FP32) * max(map(self.working_matrices, self.ranks))
+        return 3 * needed < self.cluster.card.memory_gib * GIB
