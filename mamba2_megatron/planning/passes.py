@@ -98,11 +98,8 @@ def blocking(work: Workload, transfers: list[Transfer]) -> Cost:
 
 def _matmul(work: Workload, weights: int, tokens: int, fp8: bool = False) -> float:
     card = work.cluster.card
-    tflops = hardware.MATMUL_EFFICIENCY * (
-        card.fp32_tflops if work.itemsize == FP32 else card.tflops
-    )
-    if fp8:
-        tflops = hardware.FP8_MATMUL_EFFICIENCY * 2 * card.tflops
+    peak = card.fp32_tflops if work.itemsize == FP32 else card.tflops
+    tflops = peak * (2 * hardware.FP8_MATMUL_EFFICIENCY if fp8 else hardware.MATMUL_EFFICIENCY)
     return 2 * weights * tokens / (tflops * 1e12) + hardware.KERNEL_SECONDS
 
 

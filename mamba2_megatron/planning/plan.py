@@ -53,7 +53,8 @@ def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = Tru
 
     search = Search(config, gpus, cluster, document_length)
     given, problem = _as_given(config, gpus, search)
-    return Plan(config, gpus, cluster, epochs, steps_done, given, problem, search.best_layouts())
+    layouts = [] if config.model.is_ablated else search.best_layouts()
+    return Plan(config, gpus, cluster, epochs, steps_done, given, problem, layouts)
 
 
 def typical_length(documents: torch.Tensor | None) -> float | None:
@@ -87,7 +88,7 @@ def _as_given(config: Config, gpus: int, search: Search) -> tuple[Estimate | Non
         return None, str(error)
     if obstacle := gpu_obstacle(work):
         return None, obstacle
-    if config.parallel.engine != "torch":
+    if config.parallel.engine != "torch" or config.model.is_ablated:
         return None, None
     estimate = Estimate.of(work)
     if estimate.memory_share <= 1:

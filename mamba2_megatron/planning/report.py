@@ -1,6 +1,6 @@
 """A plan in words, or as JSON."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -18,21 +18,7 @@ AXES = {"tp": "tp", "cp": "cp", "pp": "pp", "shards": "dp", "replicas": "dp, amo
 
 
 def as_text(plan: Plan, command: Command, rows: int) -> str:
-    sections = [_run(plan)]
-    if plan.given:
-        sections += [_given(plan, plan.given), _memory(plan.given), _time(plan.given)]
-        sections += [_traffic(plan.given)] if plan.gpus > 1 else []
-    elif not plan.problem:
-        engine = plan.config.parallel.engine
-        sections.append([f"parallel.engine={engine} has no estimate. These use the default one."])
-    if plan.layouts:
-        sections += [_layouts(plan, rows), ["Run the best with:", f"  {command(plan.layouts[0])}"]]
-    else:
-        sections.append(
-            ["No layout fits. Use more GPUs, a shorter data.seq_len or a smaller model."]
-        )
-    sections.append(_assumptions(plan))
-    return "\n\n".join("\n".join(lines) for lines in sections)
+    return "\n\n".join("\n".join(lines) for lines in _sections(plan, command, rows))
 
 
 def as_json(plan: Plan, command: Command, rows: int) -> dict[str, Any]:
@@ -65,6 +51,25 @@ def as_json(plan: Plan, command: Command, rows: int) -> dict[str, Any]:
     }
 
 
+def _sections(plan: Plan, command: Command, rows: int) -> Iterator[Iterable[str]]:
+    yield _run(plan)
+    if plan.config.model.is_ablated:
+        yield ["There is no estimate for the variants in model.ablation."]
+        return
+    if plan.given:
+        yield from (_given(plan, plan.given), _memory(plan.given), _time(plan.given))
+        if plan.gpus > 1:
+            yield _traffic(plan.given)
+    elif (engine := plan.config.parallel.engine) != "torch":
+        yield [f"There is no estimate for parallel.engine={engine}. What follows is for torch."]
+    if plan.layouts:
+        yield _layouts(plan, rows)
+        yield ["Run the best with:", f"  {command(plan.layouts[0])}"]
+    else:
+        yield ["No layout fits. Try another number of GPUs, or a shorter data.seq_len."]
+    yield _assumptions(plan)
+
+
 def _run(plan: Plan) -> Iterator[str]:
     config, train, card = plan.config, plan.config.train, plan.cluster.card
     yield (
@@ -82,7 +87,7 @@ def _run(plan: Plan) -> Iterator[str]:
         if not config.data.train:
             yield "         data.train is not set, so this is the built-in corpus"
     if plan.steps_done or config.last_step < train.steps:
-        yield f"Left:    {config.run.dir} goes from step {plan.steps_done:,} to {config.last_step:,}"
+        yield f"To go:   step {plan.steps_done:,} to {config.last_step:,}, in {config.run.dir}"
     nodes = f", {plan.cluster.gpus_per_node} to a node" * (plan.gpus > plan.cluster.gpus_per_node)
     yield f"GPUs:    {plan.gpus} x {card.name} with {card.memory_gib:g} GiB{nodes}"
 
@@ -181,13 +186,11 @@ def _assumptions(plan: Plan) -> Iterator[str]:
         yield f"Compute is scaled from an {fitted.name} by the data sheets."
     if plan.config.train.precision == "fp32":
         yield "No rate was fitted in fp32, so expect it to be slower than this."
-    if plan.config.model.is_ablated:
-        yield "model.ablation is counted as plain Mamba-2. It will take more time and memory."
     if plan.gpus > 1:
         links = f"{cluster.card.nvlink_gbps:g} GB/s on NVLink"
         if plan.gpus > cluster.gpus_per_node:
             links += f" and {cluster.network_gbps:g} GB/s a GPU across nodes"
-        yield f"Communication is not measured: it assumes {hardware.LINK_EFFICIENCY:.0%} of {links}."
+        yield f"Communication is assumed to reach {hardware.LINK_EFFICIENCY:.0%} of {links}."
 
 
 def _mfu(estimate: Estimate) -> float:
