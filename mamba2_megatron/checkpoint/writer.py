@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,9 @@ from mamba2_megatron.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-Tensors = Mapping[str, Mapping[str, Piece]]  # "model" and "optimizer": this rank's pieces by name
+# "model" and "optimizer": this rank's pieces, with their names. Each group is read once, in order
+# and to its end, so a piece may be gathered from other ranks when its turn comes.
+Tensors = Mapping[str, Iterable[tuple[str, Piece]]]
 
 
 class CheckpointWriter:
@@ -43,7 +45,7 @@ class CheckpointWriter:
         self._folder, self._config, self._team, self._extras = folder, config, team, extras
         # Allocated now: pinning is slow, and a shortage of memory should not wait for a save.
         self._staged = {
-            group: {name: _host_buffer(pieces[name]) for name in _share_to_write(pieces, team)}
+            group: {name: _host_buffer(box) for name, box in _share_to_write(pieces, team)}
             for group, pieces in like.items()
         }
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -53,9 +55,10 @@ class CheckpointWriter:
         """Return once the tensors may change again. `manifest.files` is filled in here."""
         start = time.perf_counter()
         self.wait()
-        for group, pieces in self._staged.items():
-            for name, piece in pieces.items():
-                piece.values.copy_(tensors[group][name].values, non_blocking=True)
+        for group, staged in self._staged.items():
+            for name, piece in tensors[group]:
+                if name in staged:
+                    staged[name].values.copy_(piece.values, non_blocking=True)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self._pending = self._thread.submit(self._write, manifest, time.perf_counter() - start)
@@ -144,9 +147,9 @@ class CheckpointWriter:
         self._folder.prune(self._config)
 
 
-def _share_to_write(pieces: Mapping[str, Piece], team: Team) -> list[str]:
+def _share_to_write(pieces: Iterable[tuple[str, Piece]], team: Team) -> list[tuple[str, Box]]:
     """The pieces that this rank writes. Ranks that hold the same box take turns."""
-    held = [(name, piece.box) for name, piece in pieces.items() if piece.box.numel()]
+    held = [(name, piece.box) for name, piece in pieces if piece.box.numel()]
     by_rank: list[Any] = [held] * team.size
     if team.size > 1:
         dist.all_gather_object(by_rank, held)
@@ -155,12 +158,12 @@ def _share_to_write(pieces: Mapping[str, Piece], team: Team) -> list[str]:
         for key in keys:
             holders.setdefault(key, []).append(rank)
     return [
-        name
-        for turn, ((name, _), ranks) in enumerate(holders.items())
+        key
+        for turn, (key, ranks) in enumerate(holders.items())
         if ranks[turn % len(ranks)] == team.rank
     ]
 
 
-def _host_buffer(piece: Piece) -> Piece:
-    values = torch.zeros(piece.box.shape, dtype=torch.float32, pin_memory=piece.values.is_cuda)
-    return Piece(piece.box, values)
+def _host_buffer(box: Box) -> Piece:
+    pinned = torch.cuda.is_initialized()
+    return Piece(box, torch.zeros(box.shape, dtype=torch.float32, pin_memory=pinned))

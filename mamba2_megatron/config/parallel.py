@@ -8,6 +8,12 @@ from itertools import product
 from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
 from mamba2_megatron.errors import UserError
 
+# The settings that only one engine reads.
+ENGINES = {
+    "torch": ("tp", "cp", "pp", "sp", "interleave", "shard_within", "keep_gathered"),
+    "deepspeed": ("zero_stage", "offload_optimizer"),
+}
+
 
 @dataclass
 class ParallelConfig:
@@ -23,7 +29,14 @@ class ParallelConfig:
     # Gather weights and reduce gradients once a step, not once a micro-batch. By default, when
     # that takes under a third of the device's memory.
     keep_gathered: bool | None = None
-    engine: str = "torch"  # what shards the weights and the optimizer
+    engine: str = "torch"  # what shards the weights and the optimizer: torch or deepspeed
+    zero_stage: int | None = None  # DeepSpeed's: 1, 2 or 3, and by default 2
+    offload_optimizer: bool = False  # DeepSpeed keeps and updates its state on the CPU
+
+    @property
+    def zero(self) -> int:
+        """The ZeRO stage in effect, if the engine is DeepSpeed."""
+        return self.zero_stage or 2
 
     def dp(self, world_size: int) -> int:
         return world_size // (self.tp * self.cp * self.pp)
@@ -64,6 +77,7 @@ class Job:
         return sorted(found, key=distance)
 
     def _obstacles(self, layout: ParallelConfig) -> Iterator[str]:
+        yield from _engine_obstacles(layout)
         ranks = layout.tp * layout.cp * layout.pp
         if self.world_size % ranks:
             yield (
@@ -131,6 +145,17 @@ class Job:
             )
 
 
+def _engine_obstacles(layout: ParallelConfig) -> Iterator[str]:
+    for engine, names in ENGINES.items():
+        given = [name for name in names if getattr(layout, name) != getattr(ParallelConfig, name)]
+        if given and engine != layout.engine:
+            settings = " ".join(_override(name, getattr(layout, name)) for name in given)
+            yield (
+                f"parallel.engine={layout.engine} does not support {settings}. Leave that out, or "
+                f"set parallel.engine={engine}"
+            )
+
+
 def check_layout(
     model: ModelConfig,
     parallel: ParallelConfig,
@@ -141,8 +166,13 @@ def check_layout(
     micro_batch: int,
 ) -> None:
     """Refuse a layout that cannot work, and name the nearest that can."""
-    if parallel.engine != "torch":
-        raise UserError(f"parallel.engine={parallel.engine} is not supported. Use torch.")
+    if parallel.engine not in ENGINES:
+        choices = " or ".join(ENGINES)
+        raise UserError(f"parallel.engine={parallel.engine} is not supported. Use {choices}.")
+    if parallel.zero_stage not in (None, 1, 2, 3):
+        raise UserError(f"parallel.zero_stage is {parallel.zero_stage}. It must be 1, 2 or 3.")
+    if obstacle := next(_engine_obstacles(parallel), None):
+        raise UserError(f"{obstacle}.")
     for name in ("tp", "cp", "pp", "interleave", "shard_within"):
         value = getattr(parallel, name)
         if value is not None and value < 1:
@@ -155,9 +185,12 @@ def check_layout(
 
 
 def _as_overrides(layout: ParallelConfig, asked: ParallelConfig) -> str:
-    shown = {
-        name: "null" if value is None else str(value).lower()
+    return " ".join(
+        _override(name, value)
         for name, value in vars(layout).items()
         if name in ("tp", "cp", "pp") or value != getattr(asked, name)
-    }
-    return " ".join(f"parallel.{name}={value}" for name, value in shown.items())
+    )
+
+
+def _override(name: str, value: object) -> str:
+    return f"parallel.{name}={'null' if value is None else str(value).lower()}"

@@ -80,6 +80,15 @@ class Config:
             raise UserError(
                 "guard.spike_factor rolls back to a checkpoint. Set checkpoint.every above 0."
             )
+        if self.model.is_ablated:
+            self.model.ablation.check_run(self.data.seq_len, self.parallel.tp, self.train.precision)
+        if self.parallel.engine == "deepspeed" and self.train.precision == "fp8":
+            raise UserError("train.precision=fp8 needs parallel.engine=torch. Or use bf16.")
+        if self.parallel.offload_optimizer and self.optim.backend != "torch":
+            raise UserError(
+                f"optim.backend={self.optim.backend} runs only on a GPU, and "
+                "parallel.offload_optimizer updates on the CPU. Leave out one of them."
+            )
         if self.run.wandb.project and not find_spec("wandb"):
             raise UserError("run.wandb.project needs the wandb package: pip install wandb")
 

@@ -43,8 +43,10 @@ class OptimConfig:
     eps: float = MISSING
     weight_decay: float = MISSING
     clip: float | None = MISSING  # the largest global gradient norm; null never clips
+    backend: str = "torch"  # whose fused AdamW
 
     def check(self) -> None:
+        _one_of("optim.backend", self.backend, "torch", "apex", "transformer_engine")
         _at_least(0, "optim", self, "lr", "min_lr", "warmup_share", "warmup_steps", "weight_decay")
         _above(0, "optim", self, "eps", "clip")
         if self.warmup_share > 1:

@@ -68,7 +68,7 @@ def _same_weights(before: ModelConfig, after: ModelConfig) -> bool:
 
 
 def _what_defines_a_run(config: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-    """Layout, precision and paths are left out: they change nothing but rounding."""
+    """Layout, precision, libraries and paths are left out: they change nothing but rounding."""
     # Through the dataclasses, which give settings added since the checkpoint their defaults.
     groups = {
         "model": asdict(ModelConfig(**config["model"])),
@@ -79,7 +79,7 @@ def _what_defines_a_run(config: dict[str, Any], data: dict[str, Any]) -> dict[st
         },
     }
     groups["data"]["train"] = groups["data"].pop("sources")  # the files' content, not their paths
-    del groups["data"]["valid"]
+    del groups["data"]["valid"], groups["optim"]["backend"]
     return {
         f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()
     }

@@ -12,7 +12,7 @@ from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.changes import is_allowed
-from mamba2_megatron.training.step import TrainStep
+from mamba2_megatron.training.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ OpenInitialWeights = Callable[[Team], InitialWeights]
 
 
 def set_initial_weights(
-    model: TrainStep,
+    engine: Engine,
     source: InitialWeights | None,
     config: Config,
     tokenizer: TokenizerRecord | None,
 ) -> None:
     if source is None:
-        model.load(lambda part: part.initial(config.train.seed))
+        engine.load(lambda part: part.initial(config.train.seed))
         return
     origin, folder = config.train.init_from, source.tokenizer_folder
     if tokenizer and folder and not is_allowed("data.tokenizer", config.run.allow_changes):
@@ -49,5 +49,5 @@ def set_initial_weights(
                 f"{tokenizer.name}. Prepare the data with --tokenizer {folder}, or add "
                 "'run.allow_changes=[data.tokenizer]'."
             )
-    model.load(lambda part: source.read(part.name))
+    engine.load(lambda part: source.read(part.name))
     logger.info("Starting from the weights of %s.", origin)

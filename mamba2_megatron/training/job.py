@@ -17,7 +17,7 @@ from mamba2_megatron.config.training import GuardConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.board import Board
 from mamba2_megatron.training.launch import Exit, Launch
-from mamba2_megatron.training.roll_call import NodeFailure, node_name, start_process_group
+from mamba2_megatron.training.roll_call import NodeFailure, backend, node_name, start_process_group
 from mamba2_megatron.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 class Job:
     """A context manager. With several ranks, an error on any one ends every process, and only the
-    first is printed. With one rank there is no process group, and errors are simply raised."""
+    first is printed. With one rank, errors are simply raised."""
 
     def __init__(self, launch: Launch, guard: GuardConfig) -> None:
         self.rank, self.size = launch.rank, launch.size
@@ -56,8 +56,9 @@ class Job:
     ) -> None:
         if error and self.size > 1:
             self._abort(*self._describe(error))
-        if self._board:
+        if dist.is_initialized():
             dist.destroy_process_group()
+        if self._board:
             self._done.set()
             self._listener.join()
             self._board.leave(self._guard.io_timeout)
@@ -72,14 +73,16 @@ class Job:
         """Whether each flag is set on some rank. Cheap enough for every step."""
         if self.size == 1:
             return list(flags)
-        return (
-            self.max(torch.tensor(flags, dtype=torch.float32, device=self.device)).bool().tolist()
-        )
+        set_somewhere = torch.tensor(flags, dtype=torch.float32, device=self.device)
+        dist.all_reduce(set_somewhere, dist.ReduceOp.MAX)
+        return set_somewhere.bool().tolist()
 
-    def max(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor
+    def require_process_group(self) -> None:
+        """For a library that wants one even with a single rank."""
+        if self.size == 1:
+            dist.init_process_group(
+                backend(self.device), store=dist.HashStore(), rank=0, world_size=1
+            )
 
     def watch(self, run_dir: Path) -> None:
         """Start the watchdog, once the run folder is this job's to write in."""

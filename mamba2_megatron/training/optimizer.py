@@ -1,14 +1,14 @@
-"""Fused AdamW on this rank's shards, which clips and skips without asking the host."""
+"""The default engine's optimizer: AdamW, with clipping, on this rank's shards."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.config.training import OptimConfig
+from mamba2_megatron.training.adamw import MOMENTS, Slot, update
 
 
 class Optimizer:
@@ -26,7 +26,7 @@ class Optimizer:
         self.moments = {
             f"{name}/{moment}": replace(piece, values=torch.zeros_like(piece.values))
             for name, piece in weights.items()
-            for moment in ("exp_avg", "exp_avg_sq")
+            for moment in MOMENTS
         }
         self._counts = {
             name: piece.values.new_zeros((), dtype=torch.float32) for name, piece in weights.items()
@@ -45,27 +45,16 @@ class Optimizer:
     def step(self, lr: float, grad_norm: Tensor, skip: Tensor) -> None:
         """Nothing changes if `skip`, a float on the device, is 1."""
         config = self._config
-        # The kernel divides each gradient by this as it reads it, so clipping costs no pass.
         divisor = None if config.clip is None else (grad_norm.float() / config.clip).clamp(min=1)
         for decay, names in self._by_decay:
-            adamw(
-                params=[_local(self._parameters[name]) for name in names],
-                grads=[_local(self._parameters[name].grad).contiguous() for name in names],
-                exp_avgs=[self.moments[f"{name}/exp_avg"].values for name in names],
-                exp_avg_sqs=[self.moments[f"{name}/exp_avg_sq"].values for name in names],
-                max_exp_avg_sqs=[],
-                state_steps=[self._counts[name] for name in names],
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skip,
-                amsgrad=False,
-                beta1=config.betas[0],
-                beta2=config.betas[1],
-                lr=lr,
-                weight_decay=decay,
-                eps=config.eps,
-                maximize=False,
-            )
+            slots = [self._slot(name) for name in names]
+            update(slots, config, lr=lr, weight_decay=decay, divisor=divisor, skip=skip)
+
+    def _slot(self, name: str) -> Slot:
+        parameter = self._parameters[name]
+        exp_avg, exp_avg_sq = (self.moments[f"{name}/{moment}"].values for moment in MOMENTS)
+        gradient = _local(parameter.grad).contiguous()
+        return Slot(_local(parameter), gradient, exp_avg, exp_avg_sq, self._counts[name])
 
 
 def _local(tensor: Tensor | None) -> Tensor:

@@ -66,12 +66,13 @@ class Report:
         config, job = self._config, self._job
         train, layout = config.train, config.parallel
         epochs = data.epochs(train.steps * train.global_batch)
+        zero = f", under DeepSpeed's ZeRO {layout.zero}" if layout.engine == "deepspeed" else ""
         lines = [
             f"Run:    {config.run.dir}",
             f"Model:  {parameter_count(config.model):,} parameters in "
             f"{len(config.model.pattern)} layers, {train.precision}",
             f"Ranks:  {job.size} on {job.device.type} "
-            f"(dp {layout.dp(job.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp})",
+            f"(dp {layout.dp(job.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}){zero}",
             f"Steps:  {train.steps:,} of {train.global_batch} x {config.data.seq_len} tokens, "
             f"in micro-batches of {train.micro_batch}, at a peak rate of {config.optim.lr:g}",
             "Epochs: " + ", ".join(f"{count:.3g} of {name}" for name, count in epochs.items()),

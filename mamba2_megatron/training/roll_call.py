@@ -23,6 +23,10 @@ def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
+def backend(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
 def start_process_group(board: Board, device: torch.device, guard: GuardConfig) -> None:
     roll = board.gather("roll", [node_name(), device.type], guard.join_timeout)
     nodes = {rank: node for rank, (node, _) in roll.items()}
@@ -59,7 +63,7 @@ def _try_collective(
         timeout = timedelta(seconds=60 + max(guard.step_timeout, guard.io_timeout))
         board.store.set_timeout(timeout)
         dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
+            backend(device),
             store=dist.PrefixStore("torch", board.store),
             rank=board.rank,
             world_size=board.size,

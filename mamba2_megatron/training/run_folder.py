@@ -44,7 +44,7 @@ def claim(path: Path, lock: bool) -> Iterator[str]:
         if not record.exists():
             content = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:16]}
             replace_file(record, json.dumps(content).encode())
-        yield _read_id(record)
+        yield read_id(record)
 
 
 def write_config(path: Path, config: Config) -> None:
@@ -71,7 +71,7 @@ def _lock(holder: TextIO, path: Path) -> None:
     holder.flush()
 
 
-def _read_id(record: Path) -> str:
+def read_id(record: Path) -> str:
     try:
         content = json.loads(record.read_bytes())
         version, run_id = content["format_version"], content["id"]

@@ -16,14 +16,15 @@ from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.batches import Batches
+from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.initial import OpenInitialWeights, set_initial_weights
 from mamba2_megatron.training.job import Job
 from mamba2_megatron.training.launch import Exit, Launch, StopRequest
-from mamba2_megatron.training.optimizer import Optimizer
+from mamba2_megatron.training.libraries import import_deepspeed, import_fused_adam
 from mamba2_megatron.training.report import Report
 from mamba2_megatron.training.run_folder import claim, write_config
 from mamba2_megatron.training.state import TrainState
-from mamba2_megatron.training.step import DTYPES, TrainStep
+from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ def train(
     """Train or resume. `config` comes from `Config.for_ranks`."""
     run_dir = Path(config.run.dir)
     with ExitStack() as lock, Job(launch, config.guard) as job, _shortages_explained(config):
+        _require_libraries(config, job.device)
         run_id = lock.enter_context(claim(run_dir, config.run.lock)) if job.rank == 0 else ""
         job.watch(run_dir)
         config = _for_device(config, job.device)
@@ -43,17 +45,13 @@ def train(
         if config.train.deterministic:  # after the check, whose references need not be
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        model = _build_model(config, job.device)
-        if config.train.precision == "fp8" and config.guard.check_kernels:
-            from mamba2_megatron.kernels.selfcheck import check_fp8
-
-            check_fp8(model.projection_widths(), job.device)
-        optimizer = Optimizer(model.parameters, model.no_weight_decay, config.optim)
-        state = TrainState(config, job, data, optimizer)
+        mesh = Mesh(config.parallel, job.device.type)
+        engine = _build_engine(config, job, mesh)
+        state = TrainState(config, job, data, engine)
 
         if not state.resume():
             source = open_initial(job) if open_initial else None
-            set_initial_weights(model, source, config, data.tokenizer)
+            set_initial_weights(engine, source, config, data.tokenizer)
             if config.guard.spike_factor:
                 state.save()  # so that an early spike has somewhere to roll back to
         if state.progress.step >= config.last_step:
@@ -62,17 +60,33 @@ def train(
         if job.rank == 0:
             write_config(run_dir, config)
 
-        batches = Batches(data, config.train.global_batch, model.mesh)
+        batches = Batches(data, config.train.global_batch, mesh)
         with Report(config, job, run_id) as report:
             report.introduce(data)
             report.rewind(state.progress.step)
-            trainer = Trainer(config, job, data, batches, model, optimizer, state, report)
+            trainer = Trainer(config, job, data, batches, engine, state, report)
             try:
                 return trainer.run(stop)
             except UserError:
                 job.expect_io()
                 state.finish_saving()  # the ranks are sound, so a save under way can end well
                 raise
+
+
+def _require_libraries(config: Config, device: torch.device) -> None:
+    if config.parallel.engine == "deepspeed":
+        import_deepspeed(device)
+    if config.parallel.offload_optimizer and torch.get_num_threads() == 1 and device.type == "cuda":
+        logger.warning(
+            "The offloaded optimizer has one CPU thread, which is torchrun's default. Set "
+            "OMP_NUM_THREADS to the cores that each rank may use."
+        )
+    if (backend := config.optim.backend) != "torch":
+        import_fused_adam(backend)
+        if device.type != "cuda":
+            raise UserError(f"optim.backend={backend} needs a GPU. On a CPU, use torch.")
+        if backend == "transformer_engine":
+            logger.warning("optim.backend=transformer_engine is experimental: it is untested.")
 
 
 def _for_device(config: Config, device: torch.device) -> Config:
@@ -122,20 +136,18 @@ def _check_kernels(config: Config, device: torch.device) -> None:
         logger.info("The kernels agree with their references.")
 
 
-def _build_model(config: Config, device: torch.device) -> TrainStep:
-    """With its weights unset."""
-    assert config.train.micro_batch
-    return TrainStep(
-        config.model,
-        Mesh(config.parallel, device.type),
-        device,
-        seq_len=config.data.seq_len,
-        micro_batch=config.train.micro_batch,
-        seed=None,
-        precision=config.train.precision,
-        recompute=config.train.recompute,
-        cuda_graphs=config.train.cuda_graphs,
-    )
+def _build_engine(config: Config, job: Job, mesh: Mesh) -> Engine:
+    if config.parallel.engine == "deepspeed":
+        from mamba2_megatron.training.zero.engine import ZeroEngine
+
+        job.require_process_group()
+        return ZeroEngine(config, job.device)
+    engine = TorchEngine(config, mesh, job.device)
+    if config.train.precision == "fp8" and config.guard.check_kernels:
+        from mamba2_megatron.kernels.selfcheck import check_fp8
+
+        check_fp8(engine.model.projection_widths(), job.device)
+    return engine
 
 
 @contextmanager

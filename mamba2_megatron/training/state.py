@@ -10,11 +10,11 @@ from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.reader import Checkpoint, first_good
 from mamba2_megatron.checkpoint.team import Team
-from mamba2_megatron.checkpoint.writer import CheckpointWriter, Tensors
+from mamba2_megatron.checkpoint.writer import CheckpointWriter
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.training.changes import check_changes
-from mamba2_megatron.training.optimizer import Optimizer
+from mamba2_megatron.training.engine import Engine
 from mamba2_megatron.training.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -23,11 +23,9 @@ logger = logging.getLogger(__name__)
 class TrainState:
     """Every rank calls each method at the same point of the loop."""
 
-    def __init__(
-        self, config: Config, team: Team, data: TrainingData, optimizer: Optimizer
-    ) -> None:
+    def __init__(self, config: Config, team: Team, data: TrainingData, engine: Engine) -> None:
         self.progress = Progress()
-        self._config, self._team, self._data, self._optimizer = config, team, data, optimizer
+        self._config, self._team, self._data, self._engine = config, team, data, engine
         self._identity = data.identity()
         self._folder = CheckpointFolder(Path(config.run.dir))
         self._saved_at = time.monotonic()
@@ -36,7 +34,7 @@ class TrainState:
             files = data.tokenizer.files() if data.tokenizer else {}
             extras = {f"tokenizer/{name}": content for name, content in files.items()}
             self._writer = CheckpointWriter(
-                self._folder, config.checkpoint, team, self._tensors(), extras
+                self._folder, config.checkpoint, team, engine.tensors(), extras
             )
 
     def resume(self) -> bool:
@@ -73,7 +71,7 @@ class TrainState:
             manifest = Manifest(
                 progress.step, asdict(self._config), self._identity, asdict(progress)
             )
-            self._writer.save(manifest, self._tensors())
+            self._writer.save(manifest, self._engine.tensors())
             self._saved_at = time.monotonic()
 
     def raise_if_save_failed(self) -> None:
@@ -84,9 +82,6 @@ class TrainState:
         if self._writer:
             self._writer.wait()
 
-    def _tensors(self) -> Tensors:
-        return {"model": self._optimizer.weights(), "optimizer": self._optimizer.moments}
-
     def _saved_steps(self) -> list[int]:
         """As rank 0 sees them, for a network file system may show each node another listing."""
         return self._team.gather("steps", self._folder.steps() if self._team.rank == 0 else None)[0]
@@ -95,10 +90,8 @@ class TrainState:
         return first_good([self._folder.of_step(step) for step in steps], self._team)
 
     def _load(self, checkpoint: Checkpoint, later_ones_are: str) -> None:
-        checkpoint.weights.fill(self._optimizer.weights())
-        checkpoint.moments.fill(self._optimizer.moments)
         self.progress = Progress(**checkpoint.manifest.state)
-        self._optimizer.set_updates(self.progress.updates)
+        self._engine.restore(checkpoint, self.progress.updates)
         self._team.gather("loaded", None)  # nothing moves while a rank may still be reading
         if self._team.rank == 0:
             self._folder.set_aside_after(self.progress.step, later_ones_are)

@@ -6,21 +6,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.batches import Batches
+from mamba2_megatron.training.engine import Engine
 from mamba2_megatron.training.job import Job
 from mamba2_megatron.training.launch import Exit, StopRequest
 from mamba2_megatron.training.metrics import Row
-from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.profiling import trace
 from mamba2_megatron.training.report import Report
 from mamba2_megatron.training.schedule import learning_rate
 from mamba2_megatron.training.state import TrainState
-from mamba2_megatron.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +30,7 @@ class Trainer:
     job: Job
     data: TrainingData
     batches: Batches
-    model: TrainStep
-    optimizer: Optimizer
+    engine: Engine
     state: TrainState
     report: Report
 
@@ -71,18 +67,12 @@ class Trainer:
         lr = learning_rate(step, config.train.steps, config.optim)
         traced = step in config.run.profile_steps and self.job.rank == 0
         with trace(Path(config.run.dir), step) if traced else nullcontext():
-            batch = self.batches.at(progress.samples)
-            loss = self.model.forward_backward(batch.tokens, batch.documents)
-            grad_norm = self.model.gradient_norm()
-            skip = self.job.max((loss + grad_norm).isfinite().logical_not().float())
-            self.optimizer.step(lr, grad_norm, skip)
-            # The step's one wait for the device, after all of its work is queued.
-            values = torch.stack([loss, grad_norm, skip]).tolist()
+            loss, grad_norm, skipped = self.engine.step(self.batches.at(progress.samples), lr)
 
-        row = {"step": step, "loss": values[0], "grad_norm": values[1], "lr": lr}
-        progress.advance(config.train.global_batch, config.data.seq_len, values[0], bool(values[2]))
+        progress.advance(config.train.global_batch, config.data.seq_len, loss, skipped)
+        row = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
         row |= {"samples": progress.samples, "tokens": progress.tokens}
-        return row | {"skipped": bool(values[2]), "rollbacks": progress.rollbacks}
+        return row | {"skipped": skipped, "rollbacks": progress.rollbacks}
 
     def _outcome(self) -> Exit:
         config, step = self.config, self.state.progress.step
@@ -105,7 +95,7 @@ class Trainer:
         for name, source in self.data.validation.items():
             samples, total = min(len(source), self.config.train.valid_samples), 0.0
             for batch in self.batches.of_validation(source, samples):
-                total += self.model.total_loss(batch.tokens, batch.documents).item()
+                total += self.engine.total_loss(batch)
                 self.job.expect_step()
             row[f"valid_loss/{name}"] = total / samples
         return row

@@ -30,7 +30,7 @@ class Saver:
 
     def __init__(self, run_dir, **settings):
         self.folder, self.weight = CheckpointFolder(run_dir), torch.zeros(3)
-        self.tensors = {group: {"w": Piece.of(self.weight)} for group in ("model", "optimizer")}
+        self.tensors = {group: [("w", Piece.of(self.weight))] for group in ("model", "optimizer")}
         self.config, extras = CheckpointConfig(**settings), {"tokenizer/tokenizer.json": b"{}"}
         self.writer = CheckpointWriter(self.folder, self.config, ALONE, self.tensors, extras)
 

@@ -105,7 +105,7 @@ def test_a_small_update_to_dt_bias_survives_bf16_and_a_checkpoint(unbroken, tmp_
     source = open_checkpoint(unbroken)
     weights = {key: source.read(key) for key in source.weights.shapes}
     weights[name].fill_(-5)
-    pieces = {"model": {key: Piece.of(tensor) for key, tensor in weights.items()}}
+    pieces = {"model": [(key, Piece.of(tensor)) for key, tensor in weights.items()]}
     writer = CheckpointWriter(CheckpointFolder(tmp_path), CheckpointConfig(), ALONE, pieces, {})
     writer.save(source.manifest, pieces)
     writer.wait()

@@ -1,0 +1,1 @@
+"""`parallel.engine=deepspeed`: our model and loop under ZeRO. Call `import_deepspeed` first."""

@@ -1,0 +1,141 @@
+"""The loop's `Engine`, on a DeepSpeed engine."""
+
+import io
+import math
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mamba2_megatron.checkpoint.reader import Checkpoint
+from mamba2_megatron.checkpoint.writer import Tensors
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.data.samples import Batch
+from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.transfer import to_device
+from mamba2_megatron.training.adamw import MOMENTS
+from mamba2_megatron.training.step import DTYPES
+from mamba2_megatron.training.zero.masters import Masters
+from mamba2_megatron.training.zero.model import ZeroModel
+from mamba2_megatron.training.zero.optimizer import PartitionAdamW
+
+
+def deepspeed_settings(config: Config, device: torch.device) -> dict[str, Any]:
+    zero: dict[str, Any] = {
+        "stage": config.parallel.zero,
+        "reduce_bucket_size": 2**26,  # values; the default would set aside 2 GB
+    }
+    if config.parallel.offload_optimizer:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    return {
+        "train_batch_size": config.train.global_batch,
+        "train_micro_batch_size_per_gpu": config.train.micro_batch,
+        "zero_optimization": zero,
+        "bf16": {"enabled": config.train.precision == "bf16"},
+        # Micro-batches and ranks add their gradients in fp32, as on the default engine.
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "gradient_clipping": config.optim.clip or 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # torch's is fused too, and needs no compiler
+        "timers": {"throughput": {"enabled": False}},
+        "log_level": "ERROR",
+    }
+
+
+class ZeroEngine:
+    """Every rank is data-parallel. It needs a process group, even of one rank."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        assert config.train.micro_batch
+        self._device, self._micro_batch = device, config.train.micro_batch
+        settings, dtype = deepspeed_settings(config, device), DTYPES[config.train.precision]
+        deepspeed.init_distributed()
+
+        def allocate(*shape: int) -> nn.Parameter:
+            parameter = nn.Parameter(torch.zeros(shape, dtype=dtype, device=device))
+            if config.parallel.zero == 3:  # at once, so that no rank ever holds the whole model
+                deepspeed.zero.Init(nn.ParameterList([parameter]), config_dict_or_path=settings)
+            return parameter
+
+        with torch.device("meta"):
+            language_model = LanguageModel(config.model, recompute=config.train.recompute)
+        self.model = ZeroModel(language_model, allocate)
+        groups = [
+            {
+                "params": [p for p, of in self.model.parts.items() if of[0].weight_decay == decays],
+                "weight_decay": config.optim.weight_decay if decays else 0.0,
+            }
+            for decays in (True, False)
+        ]
+        self._adamw = PartitionAdamW(groups, config.optim)
+        with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
+            self._engine, *_ = deepspeed.initialize(
+                model=self.model, optimizer=self._adamw, config=settings
+            )
+        self._masters = Masters(self.model, self._engine)
+
+    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+        self._masters.load(whole)
+
+    def step(self, batch: Batch, lr: float) -> tuple[float, float, bool]:
+        engine, adamw = self._engine, self._adamw
+        engine.train()
+        # Each rank takes the mean over its own tokens, and DeepSpeed the mean over ranks.
+        scale, total = 1 / batch.tokens[:, 1:].numel(), torch.zeros((), device=self._device)
+        micro_batches = list(self._split(batch.tokens, batch.documents))
+        for number, (tokens, documents) in enumerate(micro_batches, start=1):
+            engine.set_gradient_accumulation_boundary(number == len(micro_batches))
+            loss = engine(tokens, documents, scale).sum()
+            engine.backward(loss, scale_wrt_gas=False)
+            total += loss.detach()
+        dist.all_reduce(total)
+        mean_loss = total.item() / dist.get_world_size()
+
+        # DeepSpeed skips the update if the gradient is not finite, but does not look at the loss.
+        adamw.lr, adamw.skip = lr, not math.isfinite(mean_loss)
+        engine.step()
+        grad_norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
+        skipped = adamw.skip or not engine.was_step_applied()
+        adamw.updates += not skipped
+        self._masters.refresh_exact()
+        return mean_loss, grad_norm, skipped
+
+    @torch.no_grad()
+    def total_loss(self, batch: Batch) -> float:
+        engine, rows = self._engine, len(batch.tokens)
+        engine.eval()
+        most_rows = torch.tensor(rows, device=self._device)
+        dist.all_reduce(most_rows, dist.ReduceOp.MAX)
+        # Every rank must join each gather, so the short ones run rows of zeros.
+        padding = 0, 0, 0, int(most_rows) - rows
+        documents = None if batch.documents is None else F.pad(batch.documents, padding)
+        micro_batches = self._split(F.pad(batch.tokens, padding), documents)
+        scale = 1 / (batch.tokens.shape[1] - 1)
+        losses = torch.cat([engine(*micro_batch, scale) for micro_batch in micro_batches])
+        total = losses[:rows].sum(dtype=torch.float64)
+        dist.all_reduce(total)
+        return total.item()
+
+    def tensors(self) -> Tensors:
+        return {"model": self._masters.pieces(None), "optimizer": self._masters.pieces(*MOMENTS)}
+
+    def restore(self, checkpoint: Checkpoint, updates: int) -> None:
+        self._masters.restore(checkpoint.weights)
+        for moment in MOMENTS:
+            self._masters.restore(checkpoint.moments, moment)
+        self._adamw.updates = updates
+
+    def _split(
+        self, tokens: Tensor, documents: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        tokens = to_device(tokens, self._device)
+        for start in range(0, len(tokens), self._micro_batch):
+            rows = slice(start, start + self._micro_batch)
+            yield tokens[rows], None if documents is None else documents[rows]

@@ -1,0 +1,97 @@
+"""Between DeepSpeed's fp32 partitions and the named tensors of a checkpoint.
+
+A partition cuts through rows, so no box describes it. Each parameter passes through its whole
+form on every rank instead, one at a time. `moment` is one of Adam's, or None for the weights.
+"""
+
+from collections.abc import Callable, Iterator
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from deepspeed import utils
+from torch import Tensor, nn
+
+from mamba2_megatron.checkpoint.shards import Box, Piece, ShardedTensors
+from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.training.zero.model import ZeroModel, views
+
+
+class Masters:
+    """Every method is collective."""
+
+    def __init__(self, model: ZeroModel, engine: deepspeed.DeepSpeedEngine) -> None:
+        self._model, self._device = model, engine.device
+        self._zero_3 = engine.zero_optimization_partition_weights()
+        if not self._zero_3:
+            # Left to itself, DeepSpeed finds each parameter's moments only after a first update.
+            engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def pieces(self, *moments: str | None) -> Iterator[tuple[str, Piece]]:
+        """Whole tensors. Each is gathered when its turn comes."""
+        for moment in moments:
+            for parameter in self._model.parts:
+                for name, view in self._named(parameter, _get(parameter, moment), moment).items():
+                    yield name, Piece.of(view)
+
+    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+        for parameter, parts in self._model.parts.items():
+            values = self._zeros_like(parameter)
+            for part, view in zip(parts, self._named(parameter, values).values(), strict=True):
+                view.copy_(whole(part))
+            self._set(parameter, values)
+        self.refresh_exact()
+
+    def restore(self, stored: ShardedTensors, moment: str | None = None) -> None:
+        """Each rank reads a share of the rows, so the disk gives each byte once."""
+        for parameter in self._model.parts:
+            values = self._zeros_like(parameter)
+            named = self._named(parameter, values, moment)
+            stored.fill({name: _own_rows(view) for name, view in named.items()})
+            dist.all_reduce(values)
+            self._set(parameter, values, moment)
+        self.refresh_exact()
+
+    def refresh_exact(self) -> None:
+        self._model.exact = {flat: _get(flat).detach() for flat in self._model.flats}
+
+    def _named(
+        self, parameter: nn.Parameter, values: Tensor, moment: str | None = None
+    ) -> dict[str, Tensor]:
+        suffix = f"/{moment}" if moment else ""
+        return views(values, {p.name + suffix: p.shape for p in self._model.parts[parameter]})
+
+    def _zeros_like(self, parameter: nn.Parameter) -> Tensor:
+        return torch.zeros(getattr(parameter, "ds_shape", parameter.shape), device=self._device)
+
+    @torch.no_grad()
+    def _set(self, parameter: nn.Parameter, values: Tensor, moment: str | None = None) -> None:
+        if not moment:
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(values)
+        if self._zero_3:
+            # ZeRO 3's own setter of whole tensors fails unless the ranks divide their size.
+            ranks = dist.get_world_size()
+            values = F.pad(values.view(-1), (0, -values.numel() % ranks)).view(ranks, -1)
+            values = values[dist.get_rank()]
+            weight, state = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        else:
+            weight, state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if moment:
+            state(parameter, values, moment)
+        else:
+            weight(parameter, values)
+
+
+def _get(parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+    if moment:
+        return utils.safe_get_full_optimizer_state(parameter, moment)
+    return utils.safe_get_full_fp32_param(parameter)
+
+
+def _own_rows(whole: Tensor) -> Piece:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    start, stop = (len(whole) * n // ranks for n in (rank, rank + 1))
+    rows, offset = whole[start:stop], (start, *[0] * (whole.ndim - 1))
+    return Piece(Box(tuple(whole.shape), offset, tuple(rows.shape)), rows)
