@@ -82,11 +82,14 @@ def _attention(work: Workload) -> Activations:
     if not (repeats_keys and model.rotary_dim):  # q, k and v share a buffer, which any one holds
         saved += q + 2 * k
     if model.rotary_dim:
-        saved += q if repeats_keys else q + k
+        angles = FP32 * work.config.data.seq_len * model.rotary_dim
+        saved += angles + (q if repeats_keys else q + k)
     if repeats_keys:
         saved += 2 * q
-    if cp > 1 or work.fp8:  # otherwise the output is the projection's input
+    if work.fp8:
         saved += _projection_input(work, output_width)
+    elif cp > 1 or (work.packed and work.itemsize == FP32):  # the projection then reads a copy
+        saved += q
     # The output's gradient, those of q, k and v, and the fp32 sum in which q's is found.
     return Activations(saved, q + (q + 2 * (q if repeats_keys else k)) + 2 * q)
 
@@ -107,6 +110,7 @@ def _head(work: Workload) -> Activations:
     [(vocabulary, width)] = work.weights[HEAD].matrices
     hidden = work.itemsize * work.tokens * width
     logits = work.itemsize * min(work.tokens, CHUNK_TOKENS) * vocabulary
-    last_layer_output = (FP32 + work.itemsize) * work.residual
+    # Unless it is recomputed, the last layer has saved the residual that it returns.
+    last_layer_output = (work.itemsize + FP32 * (work.recompute == "full")) * work.residual
     # The hidden state's gradient is found with the loss, and is saved in its place.
     return Activations(FP32 * work.residual + hidden, last_layer_output + hidden + logits)

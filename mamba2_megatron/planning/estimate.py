@@ -21,8 +21,9 @@ class Estimate:
     time: StepTime  # of the busiest
 
     @classmethod
-    def of(cls, work: Workload) -> Self:
-        return cls(work, fullest(work), min(time_by_rank(work), key=lambda time: time.bubble))
+    def of(cls, work: Workload, memory: Memory | None = None) -> Self:
+        busiest = min(time_by_rank(work), key=lambda time: time.bubble)
+        return cls(work, memory or fullest(work), busiest)
 
     @property
     def memory_share(self) -> float:

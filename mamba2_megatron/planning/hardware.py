@@ -67,7 +67,8 @@ HOST_GATHER_SECONDS = 0.1e-3  # these three are for each stored tensor
 HOST_REDUCE_SECONDS = 0.12e-3
 HOST_UPDATE_SECONDS = 0.02e-3
 
-ALLOCATOR_SLACK = 0.03  # what torch reserves beyond its tensors' bytes
+WORKSPACE_BYTES = 96 * 2**20  # cuBLAS keeps these among the tensors
+ALLOCATOR_SLACK = 0.035  # what torch reserves beyond its tensors' bytes
 
 # Assumed, not measured.
 RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code

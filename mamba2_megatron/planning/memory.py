@@ -53,39 +53,42 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     copies = work.itemsize * (gathered + ends) + FP32 * small + (2 * gathered if work.fp8 else 0)
     gradients = FP32 * (gathered + ends + small)
     # FSDP's shards of the gradients appear as each layer is first reduced, beside the rest.
-    reduced = FP32 * shard if work.uses_fsdp else 0
-    early = 0 if work.keep_gathered or work.micro_batches == 1 else FP32 * block_shard
-    # One layer's weights are arriving while another's gradients are leaving.
-    in_transit = (work.itemsize + FP32) * largest_block if work.uses_fsdp else 0
+    of_blocks, reduced = (FP32 * block_shard, FP32 * shard) if work.uses_fsdp else (0, 0)
+    early = 0 if work.keep_gathered or work.micro_batches == 1 else of_blocks
+    leaving = FP32 * largest_block if work.uses_fsdp else 0  # the last reduction's input
+    streaming = 0 if work.keep_gathered else leaving + work.itemsize * largest_block
     # torch's schedules keep a buffer for everything that a step will receive.
     pipeline = FP32 * work.residual * rank.residuals_sent * work.micro_batches
 
     # Three moments compete, as (activations, buffers, shards of gradients).
     saved = _most_saved(work, rank, by_kind)
-    scratch = max(by_kind[kind].scratch for kind in rank.layers if kind != EMBEDDING)
-    turning = saved, scratch + in_transit, early
+    scratch = max((by_kind[kind].scratch for kind in blocks), default=0)
+    if HEAD in rank.layers:  # what it saves is gone before a layer's backward pass begins
+        scratch = max(by_kind[HEAD].scratch, scratch - by_kind[HEAD].saved)
+    turning = saved, scratch + streaming, early
     embedding = by_kind[EMBEDDING].scratch if EMBEDDING in rank.layers else 0
     others_saved = saved - _saved(work, rank.stages[0], by_kind)
-    returning = others_saved, embedding + in_transit, early if others_saved else reduced
+    returning = others_saved, embedding + leaving, early if others_saved else of_blocks
     largest_end = max((weights[end].size for end in rank.ends), default=0)
     closing = 0, FP32 * largest_end if work.uses_fsdp else 0, reduced
     saved, buffers, shards = max(turning, returning, closing, key=sum)
 
-    state = 3 * FP32 * shard
-    allocated = state + copies + gradients + shards + saved + buffers + pipeline
+    state, buffers = 3 * FP32 * shard, buffers + pipeline + hardware.WORKSPACE_BYTES
+    allocated = state + copies + gradients + shards + saved + buffers
     # The allocator does not lend one stream's memory to another, nor a CUDA graph's to anything.
     idle = reduced - shards + int(hardware.ALLOCATOR_SLACK * allocated)
     if work.replays:
         idle += max(closing[1], _validation(work, by_kind))
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
     runtime = hardware.RUNTIME_BYTES + hardware.COMMUNICATOR_BYTES * sum(n > 1 for n in axes)
-    return Memory(state, copies, gradients + shards, saved, buffers + pipeline, idle, runtime)
+    return Memory(state, copies, gradients + shards, saved, buffers, idle, runtime)
 
 
 def _saved(work: Workload, stage: dict[str, int], by_kind: dict[str, Activations]) -> int:
-    """By one micro-batch in one stage, with the residual that it passes on."""
-    output = 0 if HEAD in stage else FP32 * work.residual
-    return output + sum(count * by_kind[kind].saved for kind, count in stage.items())
+    """By one micro-batch. The stage's output is kept too, and its input is in a receive buffer."""
+    residuals = (HEAD not in stage) - (EMBEDDING not in stage)
+    layers = sum(count * by_kind[kind].saved for kind, count in stage.items())
+    return layers + residuals * FP32 * work.residual
 
 
 def _most_saved(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> int:

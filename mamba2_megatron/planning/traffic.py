@@ -180,6 +180,10 @@ def bytes_sent(work: Workload, rank: Rank) -> dict[str, float]:
         bundle = bundle_transfers(work, work.weights[kind].matrix_shard, work.itemsize)
         for transfer, times in zip(bundle, (gathers, reductions, 1), strict=True):
             counts[transfer] += layers * times
+        if not work.keep_gathered and work.layout.pp == 1:
+            # Where the passes turn round, a layer runs twice in a row on one gather.
+            first, last = (work.model.pattern[index] == kind for index in (0, -1))
+            counts[bundle.gather] -= first * (micro_batches - 1) + last * micro_batches
 
     for kind, layers in rank.layers.items():
         forward, recomputed, backward = layer_transfers(work, kind)

@@ -1,0 +1,133 @@
+"""Run the real train step down its CUDA paths on the CPU, with no arithmetic, and watch its memory.
+
+Every tensor that a GPU would allocate through torch is allocated, for just as long. Only the
+kernels' launches, the matmuls and fused attention's own workspace are missing.
+"""
+
+import weakref
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+from mamba2_megatron.model import attention
+from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.training.optimizer import Optimizer
+from mamba2_megatron.training.step import DTYPES, TrainStep
+from tools.echo_group import as_rank
+
+aten = torch.ops.aten
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak, self.matmul_flops = weakref.WeakValueDictionary(), 0, 0
+
+    @property
+    def live(self):
+        return sum(storage.nbytes() for storage in list(self.storages.values()))
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as ops on its local tensor
+        kwargs = kwargs or {}
+        if op.overloadpacket in (aten.mm, aten.addmm, aten.addmm_, aten._scaled_mm):
+            result = self.matmul(op, args, kwargs)
+        else:
+            result = op(*args, **kwargs)
+        new = False
+        for tensor in tree_leaves(result):
+            if type(tensor) is torch.Tensor and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                new |= id(storage) not in self.storages
+                self.storages[id(storage)] = storage
+        if new:
+            self.peak = max(self.peak, self.live)
+        return result
+
+    def matmul(self, op, args, kwargs):
+        a, b = args[1:3] if op.overloadpacket in (aten.addmm, aten.addmm_) else args[:2]
+        self.matmul_flops += 2 * a.numel() * b.shape[1]
+        if op.overloadpacket is aten.addmm_ or "out" in kwargs:
+            return kwargs.get("out", args[0])
+        dtypes = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.dtype)]
+        return torch.empty(len(a), b.shape[1], dtype=dtypes[0] if dtypes else a.dtype)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Saves what torch's cuDNN and FlashAttention ops do. Tensors are (..., T, heads, P)."""
+
+    @staticmethod
+    def forward(ctx, q, k, v):
+        y = q.new_empty(q.shape)
+        ctx.save_for_backward(q, k, v, y, torch.empty(q.shape[:-1]))
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        q, k, v, *_ = ctx.saved_tensors
+        _sum_for_dq = torch.empty(q.shape)
+        return tuple(t.new_empty(t.shape) for t in (q, k, v))
+
+
+@contextmanager
+def dry_gpu():
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch("torch.cuda.set_device"),
+        mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
+        mock.patch.object(attention, "_attend_rows", _FusedAttention.apply),
+        mock.patch.object(attention, "varlen_attn", lambda *t, **_: _FusedAttention.apply(*t[:3])),
+        Watcher() as watcher,
+    ):
+        yield watcher
+
+
+def build(config):
+    train = config.train
+    return TrainStep(
+        config.model,
+        Mesh(config.parallel),
+        torch.device("cpu"),
+        seq_len=config.data.seq_len,
+        micro_batch=train.micro_batch,
+        seed=None,
+        precision=train.precision,
+        recompute=train.recompute,
+    )
+
+
+def batch(work):
+    rows, length = work.micro_batch * work.micro_batches, work.config.data.seq_len
+    documents = (torch.arange(length) // 100).expand(rows, -1)
+    return torch.zeros(rows, length + 1, dtype=torch.long), documents if work.packed else None
+
+
+def watch_step(work, rank=0):
+    """The watcher, after a rank's second step, which starts with what the first left behind."""
+    with as_rank(rank, work.gpus), dry_gpu() as watcher:
+        step = build(work.config)
+        _moments = Optimizer(step.parameters, step.no_weight_decay, work.config.optim)
+        for _ in range(2):
+            watcher.peak = watcher.matmul_flops = 0
+            step.forward_backward(*batch(work))
+    return watcher
+
+
+def saved_by_block(work):
+    """The bytes that the forward pass of the first layer leaves allocated, but for its update."""
+    with as_rank(0, work.gpus), dry_gpu() as watcher:
+        step = build(work.config)
+        step.forward_backward(*batch(work))  # gathers the weights, and leaves a span to use
+        shape = step._residual_shape(0)
+        residual = torch.empty(shape, requires_grad=True)
+        update = torch.empty(shape, dtype=DTYPES[work.config.train.precision], requires_grad=True)
+        before = watcher.live
+        _, output = step.model.layers[0](residual, update, step._micro_batches[0].span)
+        output.untyped_storage().resize_(0)  # the next layer adds it and lets it go
+        return watcher.live - before

@@ -1,0 +1,101 @@
+"""The structure of the time estimate. tools/check_plan.py checks its constants, on a GPU."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from mamba2_megatron.planning import hardware
+from mamba2_megatron.planning.estimate import Estimate
+from mamba2_megatron.planning.hardware import CARDS, Cluster
+from mamba2_megatron.planning.passes import layer_passes
+from mamba2_megatron.planning.timeline import time_by_rank
+from tests.planning.dry_gpu import watch_step
+from tests.planning.jobs import workload
+
+LARGE = "d_model=2048 vocab_size=50288 attn_head_dim=128 mlp_width=8192 seq_len=4096 micro_batch=4"
+
+
+@pytest.fixture
+def only_matmuls_take_time(monkeypatch):
+    """A cluster on which each FLOP in a matmul takes a second."""
+    monkeypatch.setattr(hardware, "KERNEL_SECONDS", 0)
+    monkeypatch.setattr(hardware, "MATMUL_EFFICIENCY", 1)
+    monkeypatch.setattr(hardware, "FP8_MATMUL_EFFICIENCY", 0.5)
+    monkeypatch.setattr(hardware, "ATTENTION_EFFICIENCY", math.inf)
+    return Cluster(replace(CARDS["h100"], tflops=1e-12, memory_gbps=math.inf))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "recompute=full",
+        "recompute=selective precision=fp8",
+        pytest.param("tp=2 sp=true cp=2 recompute=full", marks=pytest.mark.slow),
+        pytest.param("pp=2 interleave=2 dp=2 vocab_size=4000", marks=pytest.mark.slow),
+    ],
+)
+def test_the_matmuls_that_are_timed_are_those_that_run(only_matmuls_take_time, settings):
+    work = workload(f"seq_len=128 {settings}", only_matmuls_take_time)
+    for index, time in enumerate(time_by_rank(work)):
+        flops = watch_step(work, rank=index * work.gpus // work.layout.pp).matmul_flops
+        assert time.kernels == pytest.approx(flops, rel=1e-9)
+
+
+def play_1f1b(forward, backward, micro_batches):
+    """When the last pass ends, if each starts as soon as its stage is free and its input is in."""
+    stages = len(forward)
+
+    def order(stage):
+        ahead = stages - 1 - stage
+        turns = [(("F", n), ("B", n - ahead)) for n in range(micro_batches + ahead)]
+        return [(kind, n) for turn in turns for kind, n in turn if 0 <= n < micro_batches]
+
+    @cache
+    def end(stage, kind, n):
+        place, source = order(stage).index((kind, n)), stage + (-1 if kind == "F" else 1)
+        free = end(stage, *order(stage)[place - 1]) if place else 0
+        arrived = end(source, kind, n) if 0 <= source < stages else 0
+        return max(free, arrived) + (forward if kind == "F" else backward)[stage]
+
+    return end(0, "B", micro_batches - 1)
+
+
+@pytest.mark.parametrize(("pp", "micro_batches"), [(2, 2), (2, 16), (4, 4), (4, 24), (8, 16)])
+def test_a_pipeline_takes_as_long_as_its_schedule(only_matmuls_take_time, pp, micro_batches):
+    settings = f"{LARGE} pattern={'M-M*' * 8} pp={pp} micro_batches={micro_batches}"
+    work = workload(settings, only_matmuls_take_time)
+    forward, backward = (
+        [sum(n * layer_passes(work, k)[way].gpu for k, n in r.layers.items()) for r in work.ranks]
+        for way in (0, 1)
+    )
+    played = play_1f1b(forward, backward, micro_batches)
+    assert Estimate.of(work).time.total == pytest.approx(played, rel=0.05)
+
+
+def step_time(settings, **cluster):
+    return Estimate.of(workload(f"{LARGE} {settings}", Cluster(**cluster))).time
+
+
+def test_a_slower_network_adds_communication_only_beyond_one_node():
+    fast, slow = (step_time("dp=16", network_gbps=gbps) for gbps in (50, 1))
+    assert slow.compute == fast.compute
+    assert slow.communication > 10 * fast.communication
+    assert step_time("dp=8", network_gbps=1) == step_time("dp=8", network_gbps=50)
+
+
+def test_gathers_hide_behind_the_layers_and_tensor_collectives_do_not():
+    deep = f"pattern={'M' * 48}"
+    assert step_time(f"{deep} dp=8").communication < 0.01 * step_time(f"{deep} dp=8").total
+    work = workload(f"{LARGE} {deep} tp=2 micro_batch=8")
+    estimate = Estimate.of(work)
+    assert estimate.time.communication > estimate.bytes_sent()["tp"] / 450e9
+
+
+def test_graphs_spare_a_small_micro_batch_the_wait_for_python():
+    small = "micro_batch=1 seq_len=512 micro_batches=32"
+    replayed, eager = step_time(small), step_time(f"{small} cuda_graphs=false")
+    assert replayed.kernels == eager.kernels
+    assert replayed.launching < 0.02 * replayed.total < 0.2 * eager.total < eager.launching
