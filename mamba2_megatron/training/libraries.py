@@ -4,6 +4,7 @@ import os
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from packaging.version import Version
@@ -13,16 +14,22 @@ from mamba2_megatron.errors import UserError
 # Earlier releases let a gradient that is not finite reach the weights.
 OLDEST_DEEPSPEED = "0.20.4"
 
-# By `optim.backend`: the module that holds FusedAdam, the extension it calls, and how to get both.
+
+class Library(NamedTuple):
+    module: str  # that holds FusedAdam
+    extension: str  # with its kernel
+    advice: str
+
+
 FUSED_ADAMS = {
-    "apex": (
+    "apex": Library(
         "apex.optimizers",
         "amp_C",
         "NVIDIA's Apex with its CUDA extension. The `apex` on PyPI is another project: use one of "
         "NVIDIA's PyTorch containers, or clone https://github.com/NVIDIA/apex and there run\n"
         "  APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .",
     ),
-    "transformer_engine": (
+    "transformer_engine": Library(
         "transformer_engine.pytorch.optimizers",
         "transformer_engine_torch",
         "Transformer Engine. Use one of NVIDIA's PyTorch containers, or run\n"
@@ -33,13 +40,13 @@ FUSED_ADAMS = {
 
 def import_fused_adam(backend: str) -> type[torch.optim.Adam]:
     """The library's optimizer, whose arguments and state are named as in torch's."""
-    module, extension, needs = FUSED_ADAMS[backend]
+    module, extension, advice = FUSED_ADAMS[backend]
     try:
         fused_adam = import_module(module).FusedAdam
         import_module(extension)
     except (ImportError, OSError, RuntimeError) as error:  # the last two, from a broken build
         raise UserError(
-            f"optim.backend={backend} needs {needs}\nThe import said: {error}"
+            f"optim.backend={backend} needs {advice}\nThe import said: {error}"
         ) from None
     return fused_adam
 

@@ -9,6 +9,9 @@ import sys
 import threading
 import time
 
+import torch
+
+from mamba2_megatron.training.libraries import import_deepspeed
 from mamba2_megatron.training.step import TrainStep
 
 
@@ -36,6 +39,19 @@ def poison_gradient(calls, value=float("nan")):
 def wreck_weights(calls):
     """A bad update: the loss of the next step spikes."""
     _after_backward(calls, lambda step, _: step.parameters["norm_f.weight"].detach().mul_(-20))
+
+
+def scale_zero_losses(factors):
+    """Under DeepSpeed, multiply the loss of some steps, each of one micro-batch."""
+    import_deepspeed(torch.device("cpu"))
+    from mamba2_megatron.training.zero.model import ZeroModel
+
+    original, counter = ZeroModel.forward, itertools.count(1)
+    ZeroModel.forward = lambda *args: original(*args) * factors.get(next(counter), 1)
+
+
+def uninstall(package):
+    sys.modules[package] = None
 
 
 def send_signal(call, number, delay=0.0):

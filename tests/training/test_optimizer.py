@@ -6,10 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mamba2_megatron.config.training import OptimConfig
+from mamba2_megatron.training.libraries import FUSED_ADAMS
 from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.schedule import learning_rate
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+BACKENDS = [
+    ("torch", "cpu"),
+    *(pytest.param(backend, "cuda", marks=pytest.mark.gpu) for backend in ("torch", *FUSED_ADAMS)),
+]
 
 
 def optim(**changes):
@@ -17,14 +21,16 @@ def optim(**changes):
     return OptimConfig(**paper | {"weight_decay": 0.1, "clip": 1.0} | changes)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("backend", "device"), BACKENDS)
 @pytest.mark.parametrize("clip", [1.0, None])
-def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(device, clip):
+def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(backend, device, clip):
+    if backend != "torch":
+        pytest.importorskip(FUSED_ADAMS[backend].extension)
     generator = torch.Generator().manual_seed(0)
     shapes = {"matrix": (5, 7), "dt_bias": (3,), "empty": (0, 4)}
     theirs = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     ours = {name: t.to(device, copy=True).requires_grad_() for name, t in theirs.items()}
-    optimizer = Optimizer(ours, {"dt_bias"}, optim(clip=clip))
+    optimizer = Optimizer(ours, {"dt_bias"}, optim(clip=clip, backend=backend))
     groups = [{"params": [theirs["matrix"]]}, {"params": [theirs["dt_bias"]], "weight_decay": 0}]
     reference = torch.optim.AdamW(groups, 1e-2, (0.9, 0.95), weight_decay=0.1, foreach=False)
 
@@ -41,6 +47,19 @@ def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(device, cli
     for name, moment in itertools.product(("matrix", "dt_bias"), ("exp_avg", "exp_avg_sq")):
         expected = reference.state[theirs[name]][moment]
         torch.testing.assert_close(optimizer.moments[f"{name}/{moment}"].values.cpu(), expected)
+
+
+@pytest.mark.parametrize(("backend", "device"), BACKENDS)
+def test_a_restored_count_of_updates_sets_the_bias_correction(backend, device):
+    if backend != "torch":
+        pytest.importorskip(FUSED_ADAMS[backend].extension)
+    weight, one = torch.zeros(3, device=device), torch.ones((), device=device)
+    weight.grad = torch.ones_like(weight)
+    optimizer = Optimizer({"w": weight}, {"w"}, optim(clip=None, backend=backend))
+    optimizer.set_updates(6)
+    optimizer.step(1.0, grad_norm=one, skip=0 * one)
+    expected = -(0.1 / (1 - 0.9**7)) / (0.05 / (1 - 0.95**7)) ** 0.5
+    assert weight.tolist() == pytest.approx([expected] * 3, rel=1e-5)
 
 
 def test_the_schedule_at_its_landmarks():

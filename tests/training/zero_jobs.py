@@ -1,7 +1,7 @@
 """What ranks run to compare the two engines."""
 
 import contextlib
-from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -69,40 +69,43 @@ def state(engine):
     return {name: piece.values.to("cpu", copy=True) for group in groups for name, piece in group}
 
 
-def train(overrides, device="cpu", steps=3):
-    """Each step's loss and norm, a validation loss on fewer rows than ranks, and the state."""
+def train(overrides, device="cpu"):
+    """Three steps, with validation between them on rows that do not fill every rank."""
     engine, config = build(overrides, device)
-    rows = [engine.step(batch(config, step), LR) for step in range(steps - 1)]
-    valid = [engine.total_loss(batch(config, 99, rows=count)) for count in (1, 7)]
-    rows.append(engine.step(batch(config, steps), LR))
-    return rows, valid, state(engine)
+    steps = [engine.step(batch(config, seed), LR) for seed in (0, 1)]
+    valid = [engine.total_loss(batch(config, 99, rows)) for rows in (1, 7)]
+    steps.append(engine.step(batch(config, 2), LR))
+    return SimpleNamespace(steps=steps, valid=valid, state=state(engine))
 
 
-def skip_and_restore(overrides, folder, device="cpu"):
-    """The states that two steps reach: plainly, around two bad ones, and through a checkpoint."""
+def recover(overrides, folder, device="cpu"):
+    """The state after two steps, reached in four ways."""
+    result, path = SimpleNamespace(bad_steps=[]), folder / f"{dist.get_rank()}.safetensors"
     engine, config = build(overrides, device)
     engine.step(batch(config, 0), LR)
-    path = Path(folder, f"{rank_and_size()[0]}.safetensors")
     write_shard(path, {name: Piece.of(tensor) for name, tensor in state(engine).items()})
-    engine.step(batch(config, 1), LR)
-    plain = state(engine)
+    stored = ShardedTensors([path])
+    checkpoint = SimpleNamespace(weights=stored, moments=stored)
+
+    def second_step(engine):
+        engine.step(batch(config, 1), LR)
+        return state(engine)
+
+    result.plain = second_step(engine)
+    engine.restore(checkpoint, updates=1)
+    result.rolled_back = second_step(engine)
 
     engine, _ = build(overrides, device)
-    engine.step(batch(config, 0), LR)
-    skipped = []
-    for fault in _bad_gradient, _bad_loss:
-        with fault(engine) if dist.get_rank() == 1 else contextlib.nullcontext():
-            skipped.append(engine.step(batch(config, 5), LR))
-    engine.step(batch(config, 1), LR)
-    around_skips = state(engine)
+    engine.restore(checkpoint, updates=1)
+    result.resumed = second_step(engine)
 
-    restored = []
-    stored = ShardedTensors([path])
-    for target in engine, build(overrides, device)[0]:  # a rollback, and a resume
-        target.restore(mock.Mock(weights=stored, moments=stored), updates=1)
-        target.step(batch(config, 1), LR)
-        restored.append(state(target))
-    return skipped, plain, [around_skips, *restored]
+    engine.restore(checkpoint, updates=1)
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    for fault in _bad_gradient, _bad_loss:
+        with fault(engine) if is_last else contextlib.nullcontext():
+            result.bad_steps.append(engine.step(batch(config, 5), LR))
+    result.around_bad_steps = second_step(engine)
+    return result
 
 
 def _bad_gradient(engine):
@@ -119,17 +122,16 @@ def _bad_loss(engine):
     return engine.model.register_forward_hook(lambda _, __, losses: losses + float("inf"))
 
 
-def what_a_layer_sees(overrides):
-    """A dt_bias of -5 after one step of 1e-4, as the next forward pass finds it."""
+def dt_bias_after_a_small_update(overrides):
+    """From -5, as the next forward pass finds it."""
     engine, config = build([*overrides, "optim.eps=1e-20"], "cpu")
     engine.load(lambda p: p.initial(0).fill_(-5) if "dt_bias" in p.name else p.initial(0))
     engine.step(batch(config, 0), 1e-4)
     engine.total_loss(batch(config, 1))
-    mixer = engine.model.model.layers[0].mixer
-    return {name: getattr(mixer, name).detach() for name in ("dt_bias", "A_log", "D")}
+    return engine.model.model.layers[0].mixer.dt_bias.clone()
 
 
-def gathered_layers_alive(overrides):
+def layers_left_gathered(overrides):
     """How many layers' gathered input projections are still in memory as a forward pass ends."""
     engine, config = build(overrides, "cpu")
     storages, alive = [], []
@@ -145,9 +147,8 @@ def gathered_layers_alive(overrides):
         layer.mixer.in_proj.register_forward_pre_hook(note)
     engine.model.model.norm_f.register_forward_pre_hook(count)
     engine.step(batch(config, 0), LR)
-    return alive
+    return max(alive)
 
 
-def each(job, cases, *args):
-    """DeepSpeed keeps its process group in a global, so one group must serve every case."""
-    return [job(case, *args) for case in cases]
+def run_all(tasks):
+    return {name: job(*args) for name, (job, *args) in tasks.items()}
