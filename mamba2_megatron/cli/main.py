@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from mamba2_megatron.cli import eval, export, generate, plan, prepare, train
+from mamba2_megatron.cli import eval, export, generate, plan, plot, prepare, sweep, train
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.launch import Exit, Launch
 
@@ -14,6 +14,8 @@ COMMANDS = {
     "prepare": prepare,
     "plan": plan,
     "train": train,
+    "sweep": sweep,
+    "plot": plot,
     "eval": eval,
     "generate": generate,
     "export": export,

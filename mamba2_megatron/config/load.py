@@ -153,7 +153,9 @@ def _explain(error: BaseException) -> str:
         )
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = (error.missing_cfg_file or "").partition("/")
-        return f"There is no {group}={name}. Choose from: {', '.join(error.options)}."
+        nested = [f"{path.parent.name}/{path.stem}" for path in CONF_DIR.glob(f"{group}/*/*.yaml")]
+        choices = ", ".join([*error.options, *sorted(nested)])
+        return f"There is no {group}={name}. Choose from: {choices}."
     if isinstance(error, HydraException) and isinstance(error.__context__, OmegaConfBaseException):
         error = error.__context__
     if isinstance(error, ConfigKeyError | ConfigAttributeError):

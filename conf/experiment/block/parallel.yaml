@@ -1,0 +1,8 @@
+# @package _global_
+# With no norm before the output projection. The heads and maps ablations start from this.
+defaults:
+  - /experiment/block/parallel_norm
+
+model:
+  ablation:
+    norm: false

@@ -1,0 +1,11 @@
+# @package _global_
+# Transformer++ at 1.3B. The width chooses the recipe.
+defaults:
+  - override /model: transformerpp_2_7b
+  - override /data: pile_gpt2
+
+model:
+  pattern: "*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-*-"
+  d_model: 2048
+  attn_head_dim: 64
+  mlp_width: null

@@ -1,0 +1,132 @@
+"""Train every experiment of a family, one after another or as SLURM jobs.
+
+  m2m sweep miniature                            in about a quarter of an hour on a CPU
+  m2m sweep scaling --launcher launch/torchrun.sh
+  m2m sweep scaling --launcher 'sbatch --nodes=4 slurm/train.sbatch' run.dir=/scratch/me/scaling
+  m2m sweep 'scaling/*_125m' train.seed=1 run.dir=runs/seed1
+
+Overrides reach every run. Each run gets a folder in run.dir, which is runs/FAMILY by default.
+The same command resumes the runs that have not finished.
+"""
+
+import argparse
+import logging
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from mamba2_megatron.config.load import CONF_DIR, load_config
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.training.launch import Exit, Launch
+
+logger = logging.getLogger(__name__)
+
+ONE_PROCESS = [sys.executable, "-m", "mamba2_megatron", "train"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("family", metavar="FAMILY", help=f"{', '.join(_families())}; or FAMILY/PATTERN for some")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    add(
+        "--launcher",
+        metavar="COMMAND",
+        help="what takes one run's overrides and trains or queues it (default: m2m train)",
+    )
+    add("--show", action="store_true", help="check the settings, print the commands, and stop")
+
+
+def run(args: argparse.Namespace) -> Exit:
+    if Launch.from_environment().size > 1:
+        raise UserError("Start one m2m sweep, and give it torchrun or sbatch as its --launcher.")
+    launcher = _launcher(args.launcher)
+    runs = {name: _overrides(name, args.overrides) for name in _members(args.family)}
+    configs = [_checked(name, overrides) for name, overrides in runs.items()]
+    commands = {name: [*launcher, *overrides] for name, overrides in runs.items()}
+    if args.show:
+        print("\n".join(map(shlex.join, commands.values())))
+        return Exit.DONE
+    _check_data(configs)
+    return _launch_in_turn(commands)
+
+
+def _families() -> list[str]:
+    return sorted({path.parent.name for path in CONF_DIR.glob("experiment/*/*.yaml")})
+
+
+def _members(choice: str) -> list[str]:
+    family, _, pattern = choice.partition("/")
+    if family not in _families():
+        raise UserError(f"There is no family {family!r}. Choose from: {', '.join(_families())}.")
+    names = sorted(path.stem for path in CONF_DIR.glob(f"experiment/{family}/*.yaml"))
+    if not (chosen := [f"{family}/{n}" for n in names if fnmatchcase(n, pattern or "*")]):
+        raise UserError(f"No experiment matches {choice}. {family} has: {', '.join(names)}.")
+    return chosen
+
+
+def _launcher(text: str | None) -> list[str]:
+    try:
+        words = ONE_PROCESS if text is None else shlex.split(text)
+    except ValueError as error:
+        raise UserError(f"Cannot read --launcher {text!r}: {error}.") from None
+    if not (words and shutil.which(words[0])):
+        raise UserError(f"--launcher {text!r} does not start with a program that can be run here.")
+    return words
+
+
+def _overrides(name: str, shared: list[str]) -> list[str]:
+    by_key = {override.lstrip("+").partition("=")[0]: override for override in shared}
+    if "experiment" in by_key:
+        raise UserError("A sweep chooses the experiments. To train one, use m2m train.")
+    if folder := by_key.pop("run.dir", None):
+        by_key["run.dir"] = f"run.dir={Path(load_config([folder]).run.dir, Path(name).name)}"
+    return [f"experiment={name}", *by_key.values()]
+
+
+def _checked(name: str, overrides: list[str]) -> Config:
+    """On the fewest ranks that its layout can have: only the launcher knows how many it gets."""
+    try:
+        config = load_config(overrides)
+        layout = config.parallel
+        return config.for_ranks(max(1, layout.tp * layout.cp * layout.pp))
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+
+
+def _check_data(configs: list[Config]) -> None:
+    """Or every job would wait in the queue only to fail."""
+    from mamba2_megatron.data.training_data import TrainingData
+
+    for config in {repr((c.data, c.model.vocab_size)): c for c in configs}.values():
+        TrainingData(config.data, config.train.seed, config.model.vocab_size)
+
+
+def _launch_in_turn(commands: dict[str, list[str]]) -> Exit:
+    """A run that fails does not stop the others: some ablations are meant to diverge."""
+    child: subprocess.Popen | None = None
+    stopping, failed = False, []
+
+    def stop(number: int, _frame: object) -> None:
+        nonlocal stopping
+        stopping = True
+        if child and number != signal.SIGINT:  # the terminal sends Ctrl-C to the child too
+            child.send_signal(number)
+
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        signal.signal(number, stop)
+    for position, (name, command) in enumerate(commands.items(), 1):
+        logger.info("[%d/%d] %s", position, len(commands), shlex.join(command))
+        child = subprocess.Popen(command)
+        if child.wait() == Exit.INTERRUPTED or stopping:
+            logger.info("Stopped at %s. The same command goes on from there.", name)
+            return Exit.INTERRUPTED
+        if child.returncode:
+            failed.append(name)
+    if failed:
+        raise UserError(f"{len(failed)} of {len(commands)} failed: {', '.join(failed)}. See above.")
+    return Exit.DONE

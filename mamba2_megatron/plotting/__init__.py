@@ -1,0 +1,1 @@
+"""`m2m plot`: read run folders, put them side by side, and draw them."""
