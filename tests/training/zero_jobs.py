@@ -1,6 +1,7 @@
 """What ranks run to compare the two engines."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -65,8 +66,15 @@ def _thresholds_scaled_down():
 
 
 def state(engine):
-    groups = engine.tensors().values()
-    return {name: piece.values.to("cpu", copy=True) for group in groups for name, piece in group}
+    """Every weight and moment, whole."""
+    wholes = {}
+    for name, piece in itertools.chain(*engine.tensors().values()):
+        whole = piece.values.new_zeros(piece.box.whole)
+        whole[piece.box.within()] = piece.values
+        if isinstance(engine, TorchEngine) and rank_and_size()[1] > 1:
+            dist.all_reduce(whole)
+        wholes[name] = whole.cpu()
+    return wholes
 
 
 def train(overrides, device="cpu"):

@@ -54,7 +54,7 @@ class Masters:
         self.refresh_exact()
 
     def refresh_exact(self) -> None:
-        self._model.exact = {flat: _get(flat).detach() for flat in self._model.flats}
+        self._model.exact = {flat: _get(flat) for flat in self._model.flats}
 
     def _named(
         self, parameter: nn.Parameter, values: Tensor, moment: str | None = None
@@ -84,6 +84,7 @@ class Masters:
             weight(parameter, values)
 
 
+@torch.no_grad()
 def _get(parameter: nn.Parameter, moment: str | None = None) -> Tensor:
     if moment:
         return utils.safe_get_full_optimizer_state(parameter, moment)
