@@ -5,6 +5,7 @@
   m2m sweep scaling --launcher 'sbatch --nodes=4 slurm/train.sbatch' run.dir=/scratch/me/scaling
   m2m sweep 'scaling/*_125m' train.seed=1 run.dir=runs/seed1
 
+The families are scaling, miniature, and the ablations: attention, block, heads and maps.
 Overrides reach every run. Each run gets a folder in run.dir, which is runs/FAMILY by default.
 The same command resumes the runs that have not finished.
 """
@@ -16,10 +17,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from fnmatch import fnmatchcase
-from pathlib import Path
 
-from mamba2_megatron.config.load import CONF_DIR, load_config
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.launch import Exit, Launch
@@ -31,7 +29,7 @@ ONE_PROCESS = [sys.executable, "-m", "mamba2_megatron", "train"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("family", metavar="FAMILY", help=f"{', '.join(_families())}; or FAMILY/PATTERN for some")
+    add("family", metavar="FAMILY", help="a family, or FAMILY/PATTERN for some of it")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     add(
         "--launcher",
@@ -44,29 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Exit:
     if Launch.from_environment().size > 1:
         raise UserError("Start one m2m sweep, and give it torchrun or sbatch as its --launcher.")
+
+    from mamba2_megatron.config.family import load_family
+
     launcher = _launcher(args.launcher)
-    runs = {name: _overrides(name, args.overrides) for name in _members(args.family)}
-    configs = [_checked(name, overrides) for name, overrides in runs.items()]
-    commands = {name: [*launcher, *overrides] for name, overrides in runs.items()}
+    members = load_family(args.family, args.overrides)
+    commands = {member.name: [*launcher, *member.overrides] for member in members}
     if args.show:
         print("\n".join(map(shlex.join, commands.values())))
         return Exit.DONE
-    _check_data(configs)
+    _check_data([member.config for member in members])
     return _launch_in_turn(commands)
-
-
-def _families() -> list[str]:
-    return sorted({path.parent.name for path in CONF_DIR.glob("experiment/*/*.yaml")})
-
-
-def _members(choice: str) -> list[str]:
-    family, _, pattern = choice.partition("/")
-    if family not in _families():
-        raise UserError(f"There is no family {family!r}. Choose from: {', '.join(_families())}.")
-    names = sorted(path.stem for path in CONF_DIR.glob(f"experiment/{family}/*.yaml"))
-    if not (chosen := [f"{family}/{n}" for n in names if fnmatchcase(n, pattern or "*")]):
-        raise UserError(f"No experiment matches {choice}. {family} has: {', '.join(names)}.")
-    return chosen
 
 
 def _launcher(text: str | None) -> list[str]:
@@ -77,25 +63,6 @@ def _launcher(text: str | None) -> list[str]:
     if not (words and shutil.which(words[0])):
         raise UserError(f"--launcher {text!r} does not start with a program that can be run here.")
     return words
-
-
-def _overrides(name: str, shared: list[str]) -> list[str]:
-    by_key = {override.lstrip("+").partition("=")[0]: override for override in shared}
-    if "experiment" in by_key:
-        raise UserError("A sweep chooses the experiments. To train one, use m2m train.")
-    if folder := by_key.pop("run.dir", None):
-        by_key["run.dir"] = f"run.dir={Path(load_config([folder]).run.dir, Path(name).name)}"
-    return [f"experiment={name}", *by_key.values()]
-
-
-def _checked(name: str, overrides: list[str]) -> Config:
-    """On the fewest ranks that its layout can have: only the launcher knows how many it gets."""
-    try:
-        config = load_config(overrides)
-        layout = config.parallel
-        return config.for_ranks(max(1, layout.tp * layout.cp * layout.pp))
-    except UserError as error:
-        raise UserError(f"{name}: {error}") from None
 
 
 def _check_data(configs: list[Config]) -> None:
