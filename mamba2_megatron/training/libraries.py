@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from mamba2_megatron.errors import UserError
 
-# Earlier releases let a gradient that is not finite reach the weights.
-OLDEST_DEEPSPEED = "0.20.4"
+OLDEST_DEEPSPEED = "0.19.9"
+OLDEST_TO_OFFLOAD = "0.20.4"  # 0.19.9 carries a skipped step's gradient into the next
 
 
 class Library(NamedTuple):
@@ -51,17 +51,20 @@ def import_fused_adam(backend: str) -> type[torch.optim.Adam]:
     return fused_adam
 
 
-def import_deepspeed(device: torch.device) -> None:
+def import_deepspeed(device: torch.device, offload: bool = False) -> None:
     """DeepSpeed picks its device from the environment, so this comes before any other import."""
-    install = f"pip install 'deepspeed>={OLDEST_DEEPSPEED}'"
+    setting, oldest = "parallel.engine=deepspeed", OLDEST_DEEPSPEED
+    if offload:
+        setting, oldest = "parallel.offload_optimizer", OLDEST_TO_OFFLOAD
+    advice = f"{setting} needs DeepSpeed {oldest} or later: pip install 'deepspeed>={oldest}'"
     if not find_spec("deepspeed"):
-        raise UserError(f"parallel.engine=deepspeed needs DeepSpeed: {install}")
+        raise UserError(advice)
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index or 0)  # which it takes for the GPU's number
     import deepspeed
 
-    if Version(deepspeed.__version__) < Version(OLDEST_DEEPSPEED):
-        raise UserError(f"DeepSpeed {deepspeed.__version__} is too old. Upgrade it: {install}")
+    if Version(deepspeed.__version__) < Version(oldest):
+        raise UserError(f"DeepSpeed {deepspeed.__version__} is too old. {advice}")
     # It calls collectives by their old names, which every rank would report at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     if device.type == "cpu":
