@@ -1,5 +1,7 @@
 import json
+import shlex
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import pytest
 
 from mamba2_megatron.data.token_files import open_corpus
 from tests.slurm.cluster import PATH, PROGRAMS, start_cluster
-from tests.training.runs import SMALL, assert_same_run, rows, saved_steps, train, wait_until
+from tests.training.runs import ROOT, SMALL, assert_same_run, rows, saved_steps, train, wait_until
 
 pytestmark = [
     pytest.mark.slow,
@@ -99,3 +101,14 @@ def test_an_array_prepares_a_corpus_in_parts(cluster, tmp_path):
     options = "--array=0-1", "--cpus-per-task=1"
     cluster.wait_for(cluster.submit(tmp_path, options, "prepare.sbatch", *arguments))
     assert open_corpus(tmp_path / AWKWARD).token_count == 8, log_of(tmp_path)
+
+
+def test_a_sweep_queues_a_job_for_each_experiment(cluster, tmp_path):
+    script = str(ROOT / "slurm/train.sbatch")
+    launcher = shlex.join(["sbatch", "--parsable", "--nodes=1", *TWO_RANKS, script])
+    overrides = "train.steps=2", "train.valid_every=0", f"run.dir={tmp_path / AWKWARD}"
+    sweep = sys.executable, "-m", "mamba2_megatron", "sweep", "miniature/*_d32", *overrides
+    jobs = cluster.run(*sweep, "--launcher", launcher, cwd=tmp_path).split()
+    assert [cluster.wait_for(job)["JobState"] for job in jobs] == ["COMPLETED"] * 2
+    saved = {run.name: saved_steps(run) for run in (tmp_path / AWKWARD).iterdir()}
+    assert saved == {"mamba2_d32": [2], "transformerpp_d32": [2]}
