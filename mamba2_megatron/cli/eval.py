@@ -30,6 +30,8 @@ PAPER_TASKS = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # argparse would show SOURCE last, where --data or --tasks would take it for one of theirs.
+    parser.usage = "%(prog)s SOURCE [--data PREFIX ...] [--tasks [TASK ...]] [options]"
     options.add_source(parser)
     add, count = parser.add_argument, options.positive(int)
     add("--data", nargs="+", action="extend", default=[], metavar="PREFIX", help="token files")

@@ -1,10 +1,12 @@
-"""Pretrain Mamba-2 and hybrid language models."""
+"""Pretrain Mamba-2 and hybrid language models. `m2m COMMAND --help` explains each command."""
 
 import argparse
 import logging
+import os
 import sys
 import time
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from mamba2_megatron.cli import eval, export, generate, plan, plot, prepare, sweep, train
 from mamba2_megatron.errors import UserError
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, args = _parse(sys.argv[1:] if argv is None else argv)
     # In any other command a process works alone, even if a launcher has given it a rank.
     rank = Launch.from_environment().rank if command == "train" else 0
-    _start_logging(rank, progress_is_the_output=command == "train")
+    _start_logging(rank, training=command == "train")
     try:
         return int(COMMANDS[command].run(args) or Exit.DONE)
     except UserError as error:
@@ -38,11 +40,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Exit.REFUSED
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`
+        if command == "train":  # there it would be a socket's
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would flush
+        return 141
 
 
 def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     parser = argparse.ArgumentParser(prog="m2m", description=__doc__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="store_true", help="print the version, and stop")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, module in COMMANDS.items():
         description = module.__doc__ or ""
         command = commands.add_parser(
@@ -52,14 +60,19 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
+    first = parser.parse_known_args(argv)[0]
+    if first.version:
+        print(version("mamba2-megatron"))
+        parser.exit()
+    if (name := first.command) is None:
+        parser.exit(Exit.REFUSED, parser.format_help())
     # Options may stand between overrides or inputs, which only the command's own parser can allow.
-    name = parser.parse_known_args(argv)[0].command
     return name, commands.choices[name].parse_intermixed_args(argv[1:])
 
 
-def _start_logging(rank: int, progress_is_the_output: bool) -> None:
+def _start_logging(rank: int, training: bool) -> None:
     """Rank 0 speaks for the job. The others report only their own failures."""
-    progress = logging.StreamHandler(sys.stdout if progress_is_the_output else sys.stderr)
+    progress = logging.StreamHandler(sys.stdout if training else sys.stderr)
     progress.addFilter(lambda record: record.levelno < logging.WARNING)
     trouble = logging.StreamHandler(sys.stderr)
     trouble.setLevel(logging.WARNING)
@@ -67,3 +80,5 @@ def _start_logging(rank: int, progress_is_the_output: bool) -> None:
     logger.handlers = [progress, trouble]
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     logger.propagate = False
+    # Each op names its backend, which is worth its lines only in a run's log.
+    logger.getChild("kernels").setLevel(logging.NOTSET if training else logging.WARNING)

@@ -1,4 +1,10 @@
-"""Tokenise text into Megatron's .bin and .idx token files."""
+"""Tokenise text into Megatron's .bin and .idx token files.
+
+  m2m prepare corpus/*.jsonl.zst --output data/web --tokenizer EleutherAI/gpt-neox-20b
+  m2m prepare notes/ --output data/notes --tokenizer bytes --valid-share 0.05
+
+If it is interrupted, the same command resumes.
+"""
 
 import argparse
 import shlex

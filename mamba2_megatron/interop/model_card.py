@@ -21,7 +21,7 @@ Mamba-2, * is attention and - is an MLP.
 ```python
 from {module} import {loader}
 
-model = {loader}.from_pretrained(FOLDER{arguments})
+model = {loader}.from_pretrained("path/to/this/folder"{arguments})
 ```
 """
 

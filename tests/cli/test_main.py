@@ -3,10 +3,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 
 import pytest
 
-from mamba2_megatron.cli.main import main
+from mamba2_megatron.cli.main import COMMANDS, main
 from tests.training.runs import CPU_ENV, PATIENCE, ROOT, SMALL, rows, torchrun
 
 
@@ -24,6 +25,28 @@ def test_a_bad_setting_is_refused_before_torch_loads(tmp_path):
     assert "torch" not in result.stderr
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "expected"),
+    [([], 2, "Tokenise text"), (["--version"], 0, version("mamba2-megatron"))]
+    + [([name, "--help"], 0, f"\n  m2m {name} ") for name in COMMANDS],
+)
+def test_the_help_lists_the_commands_and_each_has_an_example(capsys, arguments, status, expected):
+    with pytest.raises(SystemExit) as stopped:
+        main(arguments)
+    assert stopped.value.code == status
+    assert expected in "".join(capsys.readouterr())
+
+
+@pytest.mark.slow
+def test_a_reader_that_has_left_causes_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "mamba2_megatron", "plan", "--gpus=1", "--no-data"]
+    result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, timeout=PATIENCE)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_an_option_may_stand_between_overrides(capsys):
