@@ -13,12 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from mamba2_megatron.data.prepare.encode import Encoder
 from mamba2_megatron.data.prepare.inputs import find_inputs
 from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.data.prepare.rows import read_blocks
@@ -69,38 +67,51 @@ def time_reading(folder: Path, documents: int = 210_000_000, length: int = 1429)
 
 
 def time_preparing(source: Path, tokenizer: str, workers: int) -> dict:
-    """The whole command, start-up included."""
+    """The whole command, start-up included, against the tokenizer alone on the same texts."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "mamba2_megatron", "prepare", str(source)]
         command += ["--output", f"{scratch}/out", "--tokenizer", tokenizer, f"--workers={workers}"]
         began = time.perf_counter()
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        seconds = time.perf_counter() - began
+        process = subprocess.Popen(command, stdout=sys.stderr)
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        seconds, parent = time.perf_counter() - began, _own_cpu_seconds(process.pid)
+        if process.wait():
+            sys.exit(process.returncode)
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         corpus = open_corpus(f"{scratch}/out")
 
+    cpu, bare = (
+        usage.ru_utime + usage.ru_stime,
+        _time_tokenizer(Options([str(source)], Path(), tokenizer)),
+    )
     return {
         "tokens": corpus.token_count,
         "wall_s": seconds,
-        "cpu_s": usage.ru_utime + usage.ru_stime,
+        "cpu_s": cpu,
+        "cpu_s_outside_workers": parent,  # reading and writing, which more workers do not share
+        "bare_tokenizer_cpu_s": bare,
+        "tokenizer_share_of_cpu": bare / cpu,
+        "tokenizer_share_of_wall": bare / workers / seconds,
         "largest_process_mb": usage.ru_maxrss / 1024,
-    } | _time_worker(Options([str(source)], Path(), tokenizer))
+    }
 
 
-def _time_worker(options: Options) -> dict:
-    """In turns, block by block, so that other load on the machine weighs on both alike."""
+def _own_cpu_seconds(pid: int) -> float:
+    """Of a process that has ended, without its children's."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def _time_tokenizer(options: Options) -> float:
+    """CPU seconds on one thread, with no reading, parsing or writing."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    encoder = Encoder(load_tokenizer(options.tokenizer), options)
-    whole = bare = 0.0
-    for block in islice(read_blocks(find_inputs(options)[0], options), 100):
+    backend, seconds = load_tokenizer(options.tokenizer).backend, 0.0
+    for block in read_blocks(find_inputs(options)[0], options):
         texts = [json.loads(line)["text"] for _, line in block.rows]
-        began = time.process_time()
-        encoder(block)
-        between = time.process_time()
-        encoder.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
-        whole += between - began
-        bare += time.process_time() - between
-    return {"tokenizer_share_of_worker": bare / whole}
+        began = time.thread_time()
+        backend.encode_batch_fast(texts, add_special_tokens=False)
+        seconds += time.thread_time() - began
+    return seconds
 
 
 def _private_megabytes() -> float:
