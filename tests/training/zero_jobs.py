@@ -71,7 +71,7 @@ def state(engine):
     for name, piece in itertools.chain(*engine.tensors().values()):
         whole = piece.values.new_zeros(piece.box.whole)
         whole[piece.box.within()] = piece.values
-        if isinstance(engine, TorchEngine) and rank_and_size()[1] > 1:
+        if rank_and_size()[1] > 1:
             dist.all_reduce(whole)
         wholes[name] = whole.cpu()
     return wholes

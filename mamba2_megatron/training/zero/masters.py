@@ -29,11 +29,11 @@ class Masters:
             engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def pieces(self, *moments: str | None) -> Iterator[tuple[str, Piece]]:
-        """Whole tensors. Each is gathered when its turn comes."""
+        """This rank's share of each tensor's rows, gathered when its turn comes."""
         for moment in moments:
             for parameter in self._model.parts:
                 for name, view in self._named(parameter, _get(parameter, moment), moment).items():
-                    yield name, Piece.of(view)
+                    yield name, _own_rows(view)
 
     def load(self, whole: Callable[[Stored], Tensor]) -> None:
         for parameter, parts in self._model.parts.items():
