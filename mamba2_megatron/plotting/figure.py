@@ -1,15 +1,16 @@
 """The panels of `m2m plot`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from mamba2_megatron.plotting.comparison import Comparison, mean_losses
 
@@ -46,11 +47,13 @@ def draw(comparison: Comparison, panels: Sequence[str], title: str = "") -> Figu
 def _draw_losses(axes: Axes, comparison: Comparison) -> None:
     """Lines for training, and dots for validation."""
     for run, colour in zip(comparison.runs, cycle(COLOURS)):
-        indices, losses = mean_losses(run, points=300)
+        indices, losses = mean_losses(run, points=100)
         marker = "." if len(losses) == 1 else ""
         axes.plot(run.tokens[indices], losses, marker=marker, color=colour, linewidth=1)
         valid = run.valid.get(comparison.source or "", {})
-        axes.plot(run.tokens[[*valid]], [*valid.values()], "o", color=colour, markersize=3)
+        axes.plot(
+            run.tokens[[*valid]], [*valid.values()], "o", c=colour, mec="black", ms=4, zorder=3
+        )
     axes.set(xlabel="tokens", ylabel="loss (dots: validation)" if comparison.source else "loss")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
@@ -68,10 +71,18 @@ def _draw_perplexity(axes: Axes, comparison: Comparison, cost: str) -> None:
     for runs, dash in zip(comparison.scaling_curves().values(), cycle(DASHES)):
         axes.plot(*np.transpose([ends[run.name] for run in runs]), color="black", ls=dash)
     axes.set(xlabel=COSTS[cost], ylabel=_literal(comparison.measure))
-    if np.isfinite(axes.dataLim.bounds).all():  # a log scale needs at least one point
-        axes.set(xscale="log", yscale="log")
-        axes.yaxis.set_major_formatter(LogFormatter())
-        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 1)))
+    _choose_scale(axes.xaxis, axes.set_xscale)
+    _choose_scale(axes.yaxis, axes.set_yscale)
+
+
+def _choose_scale(axis: Axis, set_scale: Callable[[str], None]) -> None:
+    """Logarithmic, unless the range is too narrow to hold two of its labels."""
+    low, high = axis.get_data_interval()
+    if high > 4 * low:
+        set_scale("log")
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
 
 
 def _literal(text: str) -> str:
