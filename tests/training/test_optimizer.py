@@ -9,6 +9,7 @@ from mamba2_megatron.config.training import OptimConfig
 from mamba2_megatron.training.libraries import FUSED_ADAMS
 from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.schedule import learning_rate
+from tests.training.zero_jobs import skip_unless_installed
 
 BACKENDS = [
     ("torch", "cpu"),
@@ -24,8 +25,7 @@ def optim(**changes):
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
 @pytest.mark.parametrize("clip", [1.0, None])
 def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(backend, device, clip):
-    if backend != "torch":
-        pytest.importorskip(FUSED_ADAMS[backend].extension)
+    skip_unless_installed(backend)
     generator = torch.Generator().manual_seed(0)
     shapes = {"matrix": (5, 7), "dt_bias": (3,), "empty": (0, 4)}
     theirs = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
@@ -51,8 +51,7 @@ def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(backend, de
 
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
 def test_a_restored_count_of_updates_sets_the_bias_correction(backend, device):
-    if backend != "torch":
-        pytest.importorskip(FUSED_ADAMS[backend].extension)
+    skip_unless_installed(backend)
     weight, one = torch.zeros(3, device=device), torch.ones((), device=device)
     weight.grad = torch.ones_like(weight)
     optimizer = Optimizer({"w": weight}, {"w"}, optim(clip=None, backend=backend))

@@ -181,7 +181,7 @@ def test_two_nccl_ranks_are_as_accurate_as_on_the_default_engine(zeros):
 @pytest.mark.parametrize("backend", FUSED_ADAMS)
 @pytest.mark.parametrize(("ranks", "zeros"), [(1, "123"), (2, "")], ids=["zero", "fsdp"])
 def test_a_librarys_adamw_follows_torchs(backend, ranks, zeros):
-    pytest.importorskip(FUSED_ADAMS[backend].extension)
+    jobs.skip_unless_installed(backend)
     # In fp32, where a weight's last bit cannot tip a rounding.
     base = *BASE, *FP32, "model.pattern=--"
     engines = {"default": (), **{zero: ZERO[zero] for zero in zeros}}

@@ -5,6 +5,7 @@ import itertools
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -12,11 +13,20 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mamba2_megatron.checkpoint.shards import Piece, ShardedTensors, write_shard
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.data.samples import Batch
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.engine import TorchEngine
-from mamba2_megatron.training.libraries import import_deepspeed
+from mamba2_megatron.training.libraries import import_deepspeed, import_fused_adam
 
 ROWS, LR = 12, 1e-3
+
+
+def skip_unless_installed(backend):
+    if backend != "torch":
+        try:
+            import_fused_adam(backend)
+        except UserError:
+            pytest.skip(f"needs {backend}")
 
 
 def rank_and_size():
