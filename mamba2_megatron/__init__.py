@@ -5,7 +5,7 @@ from typing import Any
 
 # Resolved on first use, so that `m2m --help` and configuration errors do not wait for torch.
 _HOMES = {
-    "Mamba2": "mamba2_megatron.model.mamba2",
+    "Mamba2": "mamba2_megatron.interop.drop_in",
     "load_model": "mamba2_megatron.interop.load",
     "ssd": "mamba2_megatron.kernels.ssd",
 }

@@ -1,0 +1,114 @@
+"""`Mamba2` as a mamba_ssm user calls it. test_mamba_ssm.py compares it with that library."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mamba2_megatron import Mamba2
+from mamba2_megatron.errors import UserError
+from tests.model import oracle
+
+SIZES = dict(d_state=8, headdim=16, ngroups=2)
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    layer = Mamba2(32, layer_idx=3, dtype=torch.float64, **SIZES)
+    layer.A_log.detach().sub_(3)  # a slow decay, so that a lost state shows
+    return layer
+
+
+@pytest.fixture
+def u():
+    return torch.randn(2, 20, 32, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def inference_params():
+    return SimpleNamespace(seqlen_offset=0, key_value_memory_dict={})
+
+
+def test_arguments_that_choose_an_implementation_change_nothing(layer, u):
+    choices = dict(chunk_size=64, use_mem_eff_path=False, sequence_parallel=False)
+    other = Mamba2(32, 8, 4, None, 2, 16, 64, 2, dtype=torch.float64, **choices)
+    other.load_state_dict(layer.state_dict())
+    assert torch.equal(other(u, None, None, None, None), layer(u))
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        dict(d_ssm=32),
+        dict(D_has_hdim=True),
+        dict(rmsnorm=False),
+        dict(norm_before_gate=True),
+        dict(process_group=object()),
+    ],
+)
+def test_an_unsupported_argument_is_refused_by_name(argument):
+    with pytest.raises(UserError, match=f"does not support {next(iter(argument))}"):
+        Mamba2(32, **argument)
+
+
+def test_biases_on_the_projections_and_none_on_the_convolution(u):
+    layer = Mamba2(32, bias=True, conv_bias=False, dtype=torch.float64, **SIZES)
+    layer.reset_parameters()
+    w = layer.state_dict()
+    assert "conv1d.bias" not in w and w["in_proj.bias"].any() and w["out_proj.bias"].any()
+    # For the oracle, the bias is the weight of one more input, which is always 1.
+    in_proj = torch.cat([w["in_proj.weight"], w["in_proj.bias"][:, None]], dim=1)
+    for part, rows in zip([*"zxBC", "dt"], in_proj.split([64, 64, 16, 16, 4]), strict=True):
+        w[f"in_proj.weight.{part}"] = rows
+    for part, taps in zip("xBC", w["conv1d.weight"].split([64, 16, 16]), strict=True):
+        w |= {f"conv1d.weight.{part}": taps, f"conv1d.bias.{part}": None}
+    config = SimpleNamespace(n_groups=2, head_dim=16, d_state=8)
+    y = oracle.mamba(F.pad(u[0], (0, 1), value=1), w, config)
+    torch.testing.assert_close(layer(u)[0], F.linear(y, w["out_proj.weight"], w["out_proj.bias"]))
+
+
+def test_optimizers_can_tell_which_parameters_do_not_decay(layer):
+    marked = [name for name, p in layer.named_parameters() if getattr(p, "_no_weight_decay", False)]
+    assert marked == ["dt_bias", "A_log", "D"]
+
+
+def test_rows_may_be_laid_end_to_end(layer, u):
+    assert torch.equal(layer(u.flatten(0, 1), seqlen=20), layer(u).flatten(0, 1))
+
+
+@pytest.mark.parametrize("pieces", [[17, 1, 1, 1], [1, 1, 2, 16], [2, 9, 9]])
+def test_generating_through_inference_params_equals_one_pass(layer, u, pieces):
+    params = inference_params()
+    for prompt in u, u.flip(1):  # the second starts again, in the same cache
+        params.seqlen_offset, found = 0, []
+        for piece in prompt.split(pieces, dim=1):
+            found.append(layer(piece, inference_params=params))
+            params.seqlen_offset += piece.shape[1]
+        torch.testing.assert_close(torch.cat(found, dim=1), layer(prompt))
+    assert not any(state.requires_grad for state in params.key_value_memory_dict[3])
+
+
+def test_step_updates_the_states_that_it_is_given(layer, u):
+    conv_state, ssm_state = layer.allocate_inference_cache(2, 20)
+    assert (conv_state.shape, ssm_state.shape) == ((2, 96, 4), (2, 4, 16, 8))
+    found = [layer.step(token, conv_state, ssm_state)[0] for token in u.split(1, dim=1)]
+    torch.testing.assert_close(torch.cat(found, dim=1), layer(u))
+
+
+def test_the_state_of_a_bf16_layer_is_fp32(layer):
+    assert layer.bfloat16().allocate_inference_cache(1, 8, torch.bfloat16)[1].dtype == torch.float32
+
+
+def test_calls_that_would_go_wrong_are_refused(layer, u):
+    params, offsets = inference_params(), torch.tensor([0, 5, 20])
+    with pytest.raises(UserError, match="has no gradients"):
+        layer(u, inference_params=params).sum().backward()
+    with pytest.raises(UserError, match="holds 2 sequences, but the input has 1"):
+        layer(u[:1], inference_params=params)
+    with pytest.raises(UserError, match="does not read cu_seqlens"):
+        layer(u[:1], cu_seqlens=offsets)
+    with pytest.raises(UserError, match="seq_idx or cu_seqlens together with inference_params"):
+        layer(u, seq_idx=torch.zeros(2, 20, dtype=torch.int32), inference_params=params)
+    with pytest.raises(UserError, match="needs a layer_idx"):
+        Mamba2(32)(u, inference_params=params)
