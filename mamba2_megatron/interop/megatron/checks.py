@@ -1,0 +1,72 @@
+"""What the mixer refuses. Each message names Megatron's setting."""
+
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.interop.megatron.tokens import Rows
+from mamba2_megatron.parallel.context import Span
+
+STOCK_SPEC = "keep Megatron's own --spec"
+# The stock mixer's further arguments, with the one value that we compute.
+FIXED_OPTIONS = dict(
+    D_has_hdim=False,
+    rmsnorm=True,
+    norm_before_gate=False,
+    bias=False,
+    conv_bias=True,
+    dt_init="random",
+    dt_scale=1.0,
+)
+
+
+def check_settings(
+    config: TransformerConfig, options: dict[str, Any], d_inner: int, tp: int
+) -> None:
+    allowed = {  # older releases lack these
+        "batch_invariant_mode": (False,),
+        "gtp_weight_remat_size": (1,),
+        "mamba_kernel_backend": ("triton",),
+        "mamba_training_ssm_states_dtype": (None, config.params_dtype),
+    }
+    given = {name: getattr(config, name) for name in allowed if hasattr(config, name)} | options
+    allowed |= {name: (value,) for name, value in FIXED_OPTIONS.items()}
+    if refused := [f"{k}={v}" for k, v in given.items() if v not in allowed.get(k, ())]:
+        raise UserError(
+            f"mamba2_megatron's mixer does not support {', '.join(refused)}. "
+            f"Use the default, or {STOCK_SPEC}"
+        )
+    head_dim, groups = config.mamba_head_dim, config.mamba_num_groups
+    if d_inner % (head_dim * groups):
+        raise UserError(
+            f"the mixer's inner width ({d_inner}) must be a multiple of "
+            f"mamba_head_dim x mamba_num_groups ({head_dim} x {groups})"
+        )
+    if groups % tp:
+        raise UserError(
+            f"mamba_num_groups ({groups}) must be a multiple of tensor_model_parallel_size ({tp})"
+        )
+
+
+def check_tokens(x: Tensor, rows: Rows, d_conv: int) -> None:
+    """x is (T, b, width)."""
+    if rows.span.seq_idx is not None and x.shape[1] != 1:
+        raise UserError(f"packed sequences come in one row, but the micro-batch has {x.shape[1]}")
+    shortest = rows.pieces * (d_conv - 1)
+    if rows.span.group is not None and (len(x) % rows.pieces or len(x) < shortest):
+        raise UserError(
+            f"each context rank holds {len(x)} tokens, but needs a multiple of {rows.pieces} and "
+            f"at least {shortest}. Change the sequence length or context_parallel_size"
+        )
+
+
+def check_inference(context: Any, span: Span) -> None:
+    if not context.is_static_batching():
+        raise UserError(
+            "mamba2_megatron's mixer does not support dynamic batching. Use static batching "
+            f"(StaticInferenceEngine with legacy=True), or {STOCK_SPEC}: it loads the same weights"
+        )
+    if span.group is not None or span.seq_idx is not None:
+        raise UserError("inference needs context_parallel_size=1, and no packed sequences")

@@ -1,0 +1,102 @@
+"""Time our layer against the one it replaces, on one GPU in bf16. It needs mamba_ssm.
+
+python tools/bench_hosts.py megatron    # Megatron-Core's MambaMixer, on the same linear layers
+python tools/bench_hosts.py mamba_ssm   # mamba_ssm's Mamba2
+python tools/bench_hosts.py decode      # the same, one token at a time in a CUDA graph
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from timing import machine, wall_ms
+from torch import Tensor, nn
+
+from mamba2_megatron import Mamba2
+
+# d_model, groups, batch, length: the layers of the 130M, 2.7B and 8B hybrid models.
+SHAPES = {"130m": (768, 1, 16, 2048), "2_7b": (2560, 1, 4, 2048), "8b": (4096, 8, 2, 8192)}
+LIKE: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
+
+
+def megatron_mixers(d_model: int, groups: int) -> list[nn.Module]:
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
+    from megatron.core.transformer import TransformerConfig
+
+    from mamba2_megatron.interop.megatron.mixer import Mixer
+
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        parallel_state.initialize_model_parallel()
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=d_model,
+        num_attention_heads=1,
+        mamba_num_groups=groups,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+    )
+    linears = MambaMixerSubmodules(
+        tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
+    )
+    collection = ProcessGroupCollection.use_mpu_process_groups()
+    kinds = MambaMixer, Mixer
+    return [kind(config, linears, d_model, pg_collection=collection).bfloat16() for kind in kinds]
+
+
+def mamba_ssm_layers(d_model: int, groups: int) -> list[nn.Module]:
+    import mamba_ssm
+
+    return [kind(d_model, ngroups=groups, **LIKE) for kind in (mamba_ssm.Mamba2, Mamba2)]
+
+
+def training_call(layer: nn.Module, u: Tensor) -> Callable[[], object]:
+    def call() -> object:
+        y = layer(u)
+        y = y[0] if isinstance(y, tuple) else y  # Megatron's layers return a bias too
+        return torch.autograd.grad(y, [u, *layer.parameters()], u.detach())
+
+    return call
+
+
+@torch.no_grad()
+def decoding_call(layer: Any, u: Tensor) -> Callable[[], object]:
+    token, cache = u[:, :1].contiguous(), layer.allocate_inference_cache(len(u), 1)
+    layer.step(token, *cache)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        layer.step(token, *cache)
+    return lambda: (graph.replay(), token, cache)  # which keeps the graph's inputs alive
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("host", choices=["megatron", "mamba_ssm", "decode"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    args = parser.parse_args()
+    in_megatron = args.host == "megatron"
+    print(json.dumps(machine("mamba_ssm", *["megatron.core"] * in_megatron)))
+    for name in args.shapes:
+        d_model, groups, b, T = SHAPES[name]
+        theirs, ours = (megatron_mixers if in_megatron else mamba_ssm_layers)(d_model, groups)
+        ours.load_state_dict(theirs.state_dict())
+        u = torch.randn(*((T, b) if in_megatron else (b, T)), d_model, requires_grad=True, **LIKE)
+        row: dict[str, object] = {"host": args.host, "shape": name}
+        for who, layer in ("theirs", theirs), ("ours", ours):
+            call = (decoding_call if args.host == "decode" else training_call)(layer, u)
+            call()
+            torch.cuda.reset_peak_memory_stats()
+            row[f"{who}_ms"] = round(wall_ms(call, repeats=10), 4)
+            extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            row[f"{who}_peak_mib"] = extra >> 20
+        print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
