@@ -19,6 +19,7 @@ from megatron.core.transformer.utils import (
 )
 from torch import Tensor
 
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.layer_cache import LayerCache
 from mamba2_megatron.interop.megatron.checks import check_inference, check_settings, check_tokens
 from mamba2_megatron.interop.megatron.parameters import (
@@ -152,6 +153,8 @@ class Mixer(MegatronModule):
         if packed is not None:
             padded = packed.cu_seqlens_q_padded
             offsets = packed.cu_seqlens_q if padded is None else padded
+            if offsets is None and getattr(packed, "seq_idx", None) is not None:
+                raise UserError("mamba2_megatron's mixer needs cu_seqlens_q, not seq_idx alone")
             if packed.local_cp_size is not None:  # each micro-batch may have a group of its own
                 group = packed.cp_group
         if group is not None and group.size() == 1:
@@ -164,7 +167,7 @@ class Mixer(MegatronModule):
     def _mix(self, projected: Tensor, span: Span, inference_context: Any) -> Tensor:
         for holder in self.children():
             if isinstance(holder, Holder):
-                holder()
+                holder()  # Megatron may still be gathering its parameters
         weights = MixWeights(*attrgetter(*WEIGHTS)(self))
 
         def run(projected: Tensor, span: Span) -> Tensor:

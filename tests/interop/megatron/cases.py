@@ -19,6 +19,7 @@ class Case:
     head_dim: int = 8
     d_state: int = 8
     groups: int = 2
+    heads: int = 0  # by default, as many as double the width
     length: int = 48
     documents: tuple[int, ...] = ()  # their lengths. Any tokens left over are padding.
     steps: int = 1
@@ -52,9 +53,10 @@ class Case:
         return torch.randint(VOCAB, (4, self.length + 1), generator=generator)
 
     def weights(self):
-        d, BC, H = self.d_model, self.groups * self.d_state, 2 * self.d_model // self.head_dim
-        convolved = {"x": 2 * d, "B": BC, "C": BC}
-        projected = {"z": 2 * d, **convolved, "dt": H}
+        d, BC = self.d_model, self.groups * self.d_state
+        inner = self.heads * self.head_dim or 2 * d
+        H, convolved = inner // self.head_dim, {"x": inner, "B": BC, "C": BC}
+        projected = {"z": inner, **convolved, "dt": H}
         layers = {
             "M": {
                 "mixer.in_proj.layer_norm_weight": (d,),
@@ -62,8 +64,8 @@ class Case:
                 **{f"mixer.conv1d.weight.{part}": (n, 1, 4) for part, n in convolved.items()},
                 **{f"mixer.conv1d.bias.{part}": (n,) for part, n in convolved.items()},
                 **{f"mixer.{name}": (H,) for name in ("dt_bias", "A_log", "D")},
-                "mixer.norm.weight": (2 * d,),
-                "mixer.out_proj.weight": (d, 2 * d),
+                "mixer.norm.weight": (inner,),
+                "mixer.out_proj.weight": (d, inner),
             },
             "-": {
                 "mlp.linear_fc1.layer_norm_weight": (d,),
@@ -132,7 +134,7 @@ def logits(case, weights, tokens):
 
 
 def exact(case):
-    model = case.pattern, case.d_model, case.head_dim, case.d_state, case.groups
+    model = case.pattern, case.d_model, case.head_dim, case.d_state, case.groups, case.heads
     return _exact(Case(*model, case.length, case.documents, case.steps))
 
 

@@ -54,6 +54,7 @@ def configure(case, **changes):
         mamba_head_dim=case.head_dim,
         mamba_state_dim=case.d_state,
         mamba_num_groups=case.groups,
+        mamba_num_heads=case.heads or None,
         normalization="RMSNorm",
         activation_func=squared_relu,
         add_bias_linear=False,
@@ -283,7 +284,7 @@ def generate(case, splits):
 
     model, tokens = loaded(case).eval(), case.tokens(0)[:, :-1].cuda()
     context = StaticInferenceContext(len(tokens), case.length)
-    context.materialize_only_last_token_logits = False
+    getattr(context, "config", context).materialize_only_last_token_logits = False
     for _ in range(2):
         context.reset()
         found = []
@@ -318,3 +319,13 @@ def swap_in_the_stock_spec(case):
         return [c for k in vars(old) for c in changed(vars(old)[k], vars(new)[k], f"{path}.{k}")]
 
     return changed(mamba_stack_spec, with_our_mixer(mamba_stack_spec), "spec")
+
+
+@torch.no_grad()
+def centred_layer_norm(case, x, weight, bias):
+    """The final norm's result with the given parameters, and with its initial ones."""
+    config = configure(case, normalization="LayerNorm", layernorm_zero_centered_gamma=True)
+    norm = build(case, config).decoder.final_norm
+    initial = norm(x)
+    norm.load_state_dict({"weight": weight, "bias": bias})
+    return norm(x), initial

@@ -74,6 +74,11 @@ def packed_rows(case):
     _call(case, 8, rows=2, offsets=[0, 8])
 
 
+def numbers_without_offsets(case):
+    packed = SimpleNamespace(cu_seqlens_q=None, cu_seqlens_q_padded=None, seq_idx=torch.zeros(1, 8))
+    build(case).decoder.layers[0].mixer(torch.zeros(8, 1, case.d_model), packed_seq_params=packed)
+
+
 def dynamic_batching(case):
     _call(case, 8, inference_context=SimpleNamespace(is_static_batching=lambda: False))
 

@@ -29,7 +29,7 @@ def run():
         pytest.param("tp=1", marks=slow),
         pytest.param("cp=3", marks=slow),  # which divides neither the heads nor the groups
         pytest.param("cp=4", marks=slow),
-        pytest.param("tp=2 cp=2", marks=slow),
+        pytest.param("tp=2 cp=2 heads=6", marks=slow),
         pytest.param("tp=2 sp=1 cp=2", marks=slow),
         pytest.param("cp=2 contiguous=1", marks=slow),
     ],
@@ -133,6 +133,7 @@ def test_static_inference_equals_one_pass(run):
             "multiple of 4 tokens, but cu_seqlens holds one of 6",
         ),
         (refusals.packed_rows, "tp=1", "one row, but the micro-batch has 2"),
+        (refusals.numbers_without_offsets, "tp=1", "needs cu_seqlens_q, not seq_idx alone"),
         (refusals.dynamic_batching, "tp=1", "does not support dynamic batching"),
         (refusals.static_batching, "cp=2", "inference needs context_parallel_size=1"),
     ],
@@ -146,3 +147,11 @@ def test_what_it_cannot_do_is_refused_by_name(run, mistake, layout, message):
 def test_swapping_the_mixer_changes_nothing_else_in_a_spec(run):
     change = "spec.submodules.mamba_layer.submodules.mixer.module", "MambaMixer", "Mixer"
     assert run(host.swap_in_the_stock_spec, Case()) == [[change]]
+
+
+@slow
+def test_the_plain_norm_follows_the_hosts_settings(run):
+    x, weight, bias = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
+    standard = (x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt()
+    (found,) = run(host.centred_layer_norm, Case("M"), x, weight, bias)
+    torch.testing.assert_close(found, (standard * (1 + weight) + bias, standard))
