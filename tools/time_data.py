@@ -6,6 +6,7 @@ python tools/time_data.py prepare FILE.jsonl TOKENIZER N   m2m prepare with N wo
 
 import argparse
 import json
+import multiprocessing
 import os
 import resource
 import struct
@@ -13,6 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -80,18 +84,18 @@ def time_preparing(source: Path, tokenizer: str, workers: int) -> dict:
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         corpus = open_corpus(f"{scratch}/out")
 
-    cpu, bare = (
-        usage.ru_utime + usage.ru_stime,
-        _time_tokenizer(Options([str(source)], Path(), tokenizer)),
-    )
+    # As many processes, since cores that share a cache or a die slow each other.
+    alone = partial(_time_tokenizer, Options([str(source)], Path(), tokenizer, workers=workers))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        bare_walls, bare_cpus = zip(*pool.map(alone, range(workers)), strict=True)
+    cpu = usage.ru_utime + usage.ru_stime
     return {
         "tokens": corpus.token_count,
         "wall_s": seconds,
         "cpu_s": cpu,
         "cpu_s_outside_workers": parent,  # reading and writing, which more workers do not share
-        "bare_tokenizer_cpu_s": bare,
-        "tokenizer_share_of_cpu": bare / cpu,
-        "tokenizer_share_of_wall": bare / workers / seconds,
+        "bare_tokenizer_wall_s": max(bare_walls),
+        "bare_tokenizer_cpu_s": sum(bare_cpus),
         "largest_process_mb": usage.ru_maxrss / 1024,
     }
 
@@ -102,16 +106,16 @@ def _own_cpu_seconds(pid: int) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def _time_tokenizer(options: Options) -> float:
-    """CPU seconds on one thread, with no reading, parsing or writing."""
+def _time_tokenizer(options: Options, worker: int) -> tuple[float, float]:
+    """Wall and CPU seconds for one worker's share, which is read and parsed beforehand."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    backend, seconds = load_tokenizer(options.tokenizer).backend, 0.0
-    for block in read_blocks(find_inputs(options)[0], options):
-        texts = [json.loads(line)["text"] for _, line in block.rows]
-        began = time.thread_time()
+    backend = load_tokenizer(options.tokenizer).backend
+    blocks = islice(read_blocks(find_inputs(options)[0], options), worker, None, options.workers)
+    batches = [[json.loads(line)["text"] for _, line in block.rows] for block in blocks]
+    wall, cpu = time.perf_counter(), time.process_time()
+    for texts in batches:
         backend.encode_batch_fast(texts, add_special_tokens=False)
-        seconds += time.thread_time() - began
-    return seconds
+    return time.perf_counter() - wall, time.process_time() - cpu
 
 
 def _private_megabytes() -> float:
