@@ -9,9 +9,10 @@ from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
 
-# Two programs for each multiprocessor of an H100. It is not read from the device, so that the
-# order of every sum depends on the shapes alone.
-FULL_GRID = 264
+# An H100's. It is not read from the device, so that the order of every sum depends on the shapes
+# alone.
+MULTIPROCESSORS = 132
+FULL_GRID = 2 * MULTIPROCESSORS
 
 
 def launcher(*outputs: str) -> Callable[[Callable[Arguments, None]], Callable[Arguments, None]]:

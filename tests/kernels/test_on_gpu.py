@@ -69,12 +69,12 @@ def test_a_new_thread_that_has_made_no_cuda_call():
     x, keys = bf16_noise(1, 128, 2, 64), bf16_noise(1, 128, 1, 128)
     inputs = ssd_inputs(T=128, H=2, dtype=torch.bfloat16)
     steps = prepare_steps(
-        inputs["dt"], inputs["dt_bias"], inputs["A"], None, True, (0.0, 1.0), False
+        inputs["dt"], inputs["dt_bias"], inputs["A"], None, True, (0.0, 1.0), x.dtype
     )
     sweep = partial(chunk_states, x, keys, steps, None, None, reverse=False, want_last=True)
-    want = sweep()[1]
+    want = sweep()[2]
     with ThreadPoolExecutor(1) as thread:
-        assert torch.equal(thread.submit(sweep).result()[1], want)
+        assert torch.equal(thread.submit(sweep).result()[2], want)
 
 
 def packed_layer(T, H):

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mamba2_megatron import ssd
 from mamba2_megatron.kernels.ssd import reference
+from mamba2_megatron.kernels.ssd.states import PACES
 from tests.kernels import oracle
 from tests.kernels.oracle import (
     BACKENDS,
@@ -18,6 +19,7 @@ from tests.kernels.oracle import (
     HEADS,
     assert_close,
     assert_matches,
+    assert_same_bits,
     documents,
     randn,
     results,
@@ -96,7 +98,7 @@ def test_extreme_steps(backend, T, raw):
 
 
 @on_each_backend
-@pytest.mark.parametrize("chunks", [5, pytest.param(17, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("chunks", [5, pytest.param(25, marks=pytest.mark.slow)])
 def test_slow_decay_carries_over_chunks_and_spans(backend, chunks):
     inputs = small_inputs(T=128 * chunks - 3, H=1, states=True)
     inputs |= dict(A=torch.tensor([-0.01], device=DEVICE), dt=torch.full_like(inputs["dt"], 0.1))
@@ -166,7 +168,7 @@ def test_two_pieces_equal_one_pass(backend, final_state_alone):
 
 
 @on_each_backend
-@pytest.mark.parametrize("T", [100, pytest.param(1600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("T", [100, pytest.param(3100, marks=pytest.mark.slow)])
 def test_a_relay_joins_spans(backend, T):
     """Play the neighbours of the middle span of three, from the oracle's states."""
     inputs = small_inputs(T=T, H=1, states=True)
@@ -183,7 +185,7 @@ def test_a_relay_joins_spans(backend, T):
         return received
 
     inputs["return_final_states"] = False
-    got = results(partial(ssd, backend=backend, relay=relay), inputs)
+    got = results(partial(ssd, backend=backend, relay=relay, recompute=T == 100), inputs)
     assert_close(got | sent, want, torch.float32)
 
 
@@ -206,6 +208,33 @@ def test_one_program_walks_many_heads(monkeypatch, stage):
     """Test shapes are too small to get more than one head a program unaided."""
     monkeypatch.setattr(f"mamba2_megatron.kernels.ssd.{stage}.split_heads", lambda *_: 2)
     check(ssd_inputs(T=200, H=14, G=2, dtype=HALF))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pace", PACES.values())
+def test_every_pace_of_the_sweep(monkeypatch, pace):
+    monkeypatch.setattr("mamba2_megatron.kernels.ssd.states.is_tuned", lambda _: True)
+    monkeypatch.setattr("mamba2_megatron.kernels.ssd.states.PACES", {2: pace})
+    check(ssd_inputs(dtype=HALF))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("states", [False, True])
+def test_summaries_skip_only_what_is_forgotten(monkeypatch, states):
+    """In spans of four chunks, the heads forget never, after two chunks, and within one."""
+    monkeypatch.setattr("mamba2_megatron.kernels.ssd.states.SHORTEST_SPAN", 4)
+    inputs = small_inputs(T=1500, H=3, states=states)
+    inputs |= dict(dt=torch.full_like(inputs["dt"], 0.1), dt_bias=None, dt_softplus=False)
+    inputs["A"] = torch.tensor([-0.01, -5, -16], device=DEVICE)
+    check(inputs)
+    check(inputs | dict(seq_idx=documents(300, 600, 600)))
+
+
+@pytest.mark.parametrize("states", [False, True])
+def test_recomputing_the_states_changes_no_bit(states):
+    inputs = small_inputs(T=140, H=1, states=states) | dict(seq_idx=documents(9, 131))
+    kept, found_again = (partial(ssd, backend="triton", recompute=r) for r in (False, True))
+    assert_same_bits(results(found_again, inputs), results(kept, inputs))
 
 
 @pytest.mark.slow

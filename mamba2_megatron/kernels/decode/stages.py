@@ -15,7 +15,7 @@ from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
 from mamba2_megatron.kernels.decode.state import WINDOW
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
-from mamba2_megatron.kernels.ssd.steps import _activate
+from mamba2_megatron.kernels.ssd.steps import step_size
 
 STATE_TILE = 8192  # values of the state in one program
 COLUMNS = 512  # of the matrix in one load: four for each thread
@@ -170,7 +170,7 @@ def _mamba(
     B = tl.load(Projected + H * P + B_at, n < N, 0.0)
     C = tl.load(Projected + H * P + C_at, n < N, 0.0)
     dt += tl.load(Projected + H * P + D + h).to(tl.float32)
-    dt, _ = _activate(dt, 0.0, float("inf"), True, SOFTPLUS=True)
+    dt, _ = step_size(dt, 0.0, float("inf"), True, SOFTPLUS=True)
     InputRow, WindowRow = Inputs + (step + W - 1) % W * D, Window + slot * D
     owns_group = only_if((h % (H // G) == 0) & (block == 0), n < N)
     x = _end_convolution(x_earlier, x_tap, x, InputRow, WindowRow, x_at, p < P)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.ssd import reference
@@ -30,6 +31,7 @@ def ssd(
     return_final_states: bool = False,
     backend: Backend | None = None,
     relay: StateRelay | None = None,
+    recompute: bool = False,
 ) -> Any:
     """Run `h = exp(dt A) h + dt x B^T`, `y = h C + D x` along the sequence.
 
@@ -45,6 +47,7 @@ def ssd(
             mamba_ssm, the state before the first token belongs to document 0.
         backend: "triton" or "torch". By default, Triton on a GPU.
         relay: supplies the initial state from other ranks, in place of `initial_states`.
+        recompute: keep only the inputs, and find the chunks' states again for the backward pass.
 
     Returns:
         y (b, T, H, P) in x's dtype, and with `return_final_states` also the fp32 last state.
@@ -56,10 +59,13 @@ def ssd(
     if use_triton("ssd", backend, x):
         from mamba2_megatron.kernels.ssd.autograd import triton_ssd
 
-        y, last = triton_ssd(*arguments, want_last=return_final_states)
+        y, last = triton_ssd(*arguments, return_final_states, recompute)
     else:
         with torch.autocast(x.device.type, enabled=False):
-            y, last = _torch_ssd(*arguments)
+            if recompute and relay is None:  # like Triton, it must not ask the relay twice
+                y, last = checkpoint(_torch_ssd, *arguments, use_reentrant=False)
+            else:
+                y, last = _torch_ssd(*arguments)
     return (y, last) if return_final_states else y
 
 

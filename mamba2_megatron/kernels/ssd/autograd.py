@@ -10,13 +10,13 @@ from torch.autograd.function import once_differentiable
 from mamba2_megatron.kernels.activation import swiglu
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.launch import empty
-from mamba2_megatron.kernels.ssd.key_grads import key_tiling, ssd_key_grads
+from mamba2_megatron.kernels.ssd.input_grads import ssd_input_grads
 from mamba2_megatron.kernels.ssd.outputs import ssd_outputs
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.kernels.ssd.score_grads import score_grads
 from mamba2_megatron.kernels.ssd.states import chunk_states
 from mamba2_megatron.kernels.ssd.steps import Steps, prepare_steps, ssd_step_grads
-from mamba2_megatron.kernels.ssd.tiles import CHUNK_LENGTH, aligned
+from mamba2_megatron.kernels.ssd.tiles import CHUNK_LENGTH, aligned, tiling
 
 
 def triton_ssd(
@@ -34,6 +34,7 @@ def triton_ssd(
     limit: tuple[float, float],
     relay: StateRelay | None,
     want_last: bool,
+    recompute: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Bring the arguments to the one form that the kernels take, then run them."""
     P, N = x.shape[3], B.shape[3]
@@ -51,7 +52,7 @@ def triton_ssd(
     seq_idx = None if seq_idx is None else seq_idx.contiguous()
     limit = (float(limit[0]), float(limit[1]))
     y, last = _Ssd.apply(
-        x, dt, A, B, C, D, dt_bias, initial, seq_idx, softplus, limit, want_last, relay
+        x, dt, A, B, C, D, dt_bias, initial, seq_idx, softplus, limit, want_last, relay, recompute
     )
     if padded:
         y, last = y[..., :P], None if last is None else last[..., :P, :N]
@@ -77,44 +78,54 @@ class _Ssd(torch.autograd.Function):
         limit: tuple[float, float],
         want_last: bool,
         relay: StateRelay | None,
+        recompute: bool,
     ) -> tuple[Tensor, Tensor | None]:
         ctx.slots_of_inputs = [slot_of(t) for t in (x, dt, B, C)]
         x, B, C = aligned(x), aligned(B), aligned(C)
-        steps = prepare_steps(dt, dt_bias, A, seq_idx, softplus, limit, x.dtype == torch.float32)
-        states, last = chunk_states(x, B, steps, initial, relay, reverse=False, want_last=want_last)
+        steps = prepare_steps(dt, dt_bias, A, seq_idx, softplus, limit, x.dtype)
+        states, first, last = chunk_states(
+            x, B, steps, initial, relay, reverse=False, want_last=want_last
+        )
         y = x.new_empty(x.shape)
-        ssd_outputs(x, C, B, states, list(steps), D, None, y, [])
+        ssd_outputs(x, B, C, states, list(steps), D, y, first is None)
 
-        ctx.save_for_backward(x, dt, A, B, C, D, dt_bias, states, *steps)
-        ctx.settings = softplus, limit, initial is not None, relay
+        kept = (seq_idx, first) if recompute else (states, *steps)
+        ctx.save_for_backward(x, dt, A, B, C, D, dt_bias, *kept)
+        ctx.settings = softplus, limit, initial is not None, relay, first is None, recompute
         return y, last
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_last: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, dt, A, B, C, D, dt_bias, states, *planes = ctx.saved_tensors
-        softplus, limit, has_initial, relay = ctx.settings
-        steps, tile, dy = Steps(*planes), key_tiling(x, B.shape[3]), aligned(dy)
-        b, H, length = steps.dt.shape
+        x, dt, A, B, C, D, dt_bias, *kept = ctx.saved_tensors
+        softplus, limit, has_initial, relay, from_zero, recompute = ctx.settings
+        if recompute:
+            seq_idx, first = kept
+            steps = prepare_steps(dt, dt_bias, A, seq_idx, softplus, limit, x.dtype)
+            states, *_ = chunk_states(x, B, steps, first, None, reverse=False, want_last=False)
+        else:
+            states, steps = kept[0], Steps(*kept[1:])
+        tile, dy, (b, H, length) = tiling(x, B.shape[3]), aligned(dy), steps.dt.shape
+        chunks = length // CHUNK_LENGTH
         dx, d_dt, dB, dC = map(new_gradient, ctx.slots_of_inputs, (x, dt, B, C))
-        direct, skip, near, far = (empty(x, b, H, tile.slices, length) for _ in range(4))
-        outside = [empty(x, b, H, tile.slices * tile.n_blocks, length) for _ in range(3)]
-        head_sums = empty(x, 3, H, b * length // CHUNK_LENGTH)
+        edge_sums = empty(x, b, H, tile.slices * tile.n_blocks, chunks, 3, CHUNK_LENGTH)
+        head_sums = empty(x, 3, H, b * chunks)
 
         d_last = None if d_last is None else d_last.contiguous()
-        d_states, d_initial = chunk_states(
+        d_states, d_last, d_initial = chunk_states(
             dy, C, steps, d_last, relay, reverse=True, want_last=has_initial
         )
-        ssd_outputs(dy, B, C, d_states, planes, D, x, dx, [direct, skip])
-        d_scores = score_grads(x, dy, B, C, steps, near, far)
-        ssd_key_grads(x, dy, B, C, states, d_states, d_scores, planes, dB, dC, outside)
+        d_scores, inner_sums = score_grads(x, dy, B, C, steps)
+        ssd_input_grads(
+            x, dy, B, C, states, d_states, d_scores, list(steps), D, dx, dB, dC, edge_sums,
+            from_zero, d_last is None,
+        )  # fmt: skip
         ssd_step_grads(
-            dt, dt_bias, A, steps.from_start, [direct, skip, near, far, *outside], d_dt, head_sums,
+            dt, dt_bias, A, steps.from_start, inner_sums, edge_sums, d_dt, head_sums,
             softplus, limit[0], limit[1], tile.p,
         )  # fmt: skip
 
         dA, d_bias, dD = head_sums.sum(2)
-        if D.ndim == 2:
-            by_channel = skip.unflatten(3, (-1, CHUNK_LENGTH))[..., : tile.p]
-            dD = by_channel.sum((0, 3)).flatten(1)[:, : D.shape[1]]
-        return dx, d_dt, dA, dB, dC, dD, d_bias, d_initial, None, None, None, None, None
+        if D.ndim == 2:  # no released model has one for each channel
+            dD = (x.float() * dy).sum((0, 1))
+        return dx, d_dt, dA, dB, dC, dD, d_bias, d_initial, *[None] * 6

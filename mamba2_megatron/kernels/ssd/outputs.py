@@ -9,18 +9,22 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
-from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher
+from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div, launcher
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
     CHUNK,
     CHUNK_LENGTH,
+    Place,
     decay,
     dot,
+    for_each_row,
+    head_and_channel,
     load_tile,
+    locate,
     matrices,
+    outside_if,
     pipeline_depth,
     scores,
-    share_of_group,
     split_heads,
     store_tile,
     tiling,
@@ -29,82 +33,81 @@ from mamba2_megatron.kernels.ssd.tiles import (
 )
 
 
-@launcher("out", "partials")
+@launcher("y")
 def ssd_outputs(
-    values: Tensor,
-    own: Tensor,
-    other: Tensor,
+    x: Tensor,
+    B: Tensor,
+    C: Tensor,
     states: Tensor,
     steps: list[Tensor],
     D: Tensor,
-    x: Tensor | None,
-    out: Tensor,
-    partials: list[Tensor],
+    y: Tensor,
+    from_zero: bool,
 ) -> None:
-    """Given `x`, run in reverse and fill two `partials`: the direct gradient of dt, and of D."""
-    (b, T, H, P), (G, N) = values.shape, own.shape[2:]
-    stages = pipeline_depth(values, 3 if N <= 128 else 2)
-    tile = tiling(values, N, widest_n=256 if stages > 1 else 128)
-    chunks, planes = ceil_div(T, CHUNK_LENGTH), Steps(*steps)
-    # One program fills a multiprocessor.
-    parts = split_heads(H // G * tile.slices, b * chunks * G, FULL_GRID // 2)
+    (b, T, H, P), (G, N) = x.shape, B.shape[2:]
+    stages = pipeline_depth(x, 3 if N <= 128 else 2)
+    tile = tiling(x, N, widest_n=256 if stages > 1 else 128)
+    chunks = ceil_div(T, CHUNK_LENGTH)
+    parts = split_heads(H // G * tile.slices, b * chunks * G, MULTIPROCESSORS)
     _outputs[(parts * G * chunks * b,)](
-        *(None if t is None else tokens(t, CHUNK_LENGTH, tile.p) for t in (values, out, x)),
-        *(tokens(t, CHUNK_LENGTH, tile.n) for t in (own, other)), matrices(states, tile.p, tile.n),
-        planes.dt, planes.log_decay, planes.from_start if x is None else planes.to_end,
-        planes.documents, D, *(partials or (None, None)), H, G, chunks, parts,
-        P if D.ndim == 2 else 0, tile.p, tile.slices, tile.n, tile.n_blocks, stages,
-        num_warps=8,
+        *(tokens(t, CHUNK_LENGTH, tile.p) for t in (x, y)),
+        *(tokens(t, CHUNK_LENGTH, tile.n) for t in (B, C)), matrices(states, tile.p, tile.n),
+        Steps(*steps), D, H, G, chunks, parts, int(from_zero),
+        P if D.ndim == 2 else 0, tile.p, tile.slices, tile.n, tile.n_blocks, stages, num_warps=8,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
+@triton.jit(do_not_specialize=["H", "G", "chunks", "parts", "from_zero"])
 def _outputs(
-    Values: Tiles, Out: Tiles, X: Tiles, Own: Tiles, Other: Tiles, States: Tiles, Dt: Pointer,
-    LogDecay: Pointer, EdgeDecay: Pointer, Documents: Pointer, D: Pointer, Direct: Pointer,
-    Skip: Pointer, H: Int, G: Int, chunks: Int, parts: Int, D_WIDTH: tl.constexpr,
-    BLOCK_P: tl.constexpr, SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr,
-    STAGES: tl.constexpr,
+    X: Tiles, Y: Tiles, B: Tiles, C: Tiles, States: Tiles, steps: Steps, D: Pointer, H: Int, G: Int,
+    chunks: Int, parts: Int, from_zero: Int, D_WIDTH: tl.constexpr, BLOCK_P: tl.constexpr,
+    SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    REVERSE: tl.constexpr = X is not None
-    rest, part = unravel(tl.program_id(0), parts)
-    stored, g = unravel(rest, G)
-    b, chunk = unravel(stored, chunks)
-    first, end = share_of_group(g, part, parts, H // G * SLICES)
-    length, t, q = chunks.to(tl.int64) * CHUNK, chunk * CHUNK, tl.arange(0, CHUNK)
+    block, part = unravel(tl.program_id(0), parts)
+    here = locate(block, H, G, chunks, SLICES)
+    chunk_outputs(
+        X, Y, C, B, States, steps, D, here, part, parts, here.chunk < from_zero, False,
+        D_WIDTH, BLOCK_P, SLICES, BLOCK_N, N_BLOCKS, STAGES,
+    )  # fmt: skip
+
+
+@triton.jit
+def chunk_outputs(
+    Values: Tiles, Out: Tiles, Own: Tiles, Other: Tiles, States: Tiles, steps: Steps, D: Pointer,
+    here: Place, part: Int, parts: Int, state_is_zero: Int, REVERSE: tl.constexpr,
+    D_WIDTH: tl.constexpr, BLOCK_P: tl.constexpr, SLICES: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """The `parts` programs of a chunk take its heads in rotation."""
+    b, g, t, q = here.b, here.g, here.t, tl.arange(0, CHUNK)
+    EdgeDecay = steps.to_end if REVERSE else steps.from_start
+    away = outside_if(state_is_zero, BLOCK_P, SLICES)
 
     own = load_tile(Own, b, g, t, 0)
-    cb = scores(own, Own, Other, Documents + b * length, b, g, t, t, N_BLOCKS)
+    cb = scores(own, Own, Other, steps.documents + b * here.length, b, g, t, t, N_BLOCKS)
     cb = tl.where(q[:, None] <= q if REVERSE else q[:, None] >= q, cb, 0.0)
 
-    for head_slice in tl.range(first, end, num_stages=STAGES):
-        h, p0 = head_slice // SLICES, head_slice % SLICES * BLOCK_P
-        at = (b * H + h) * length + t + q
-        y = dot(own, load_tile(States, stored, h, p0, 0).T)
+    for turn in tl.range(part, here.per_group, parts, num_stages=STAGES):
+        _, h, p0 = head_and_channel(turn, here, REVERSE, BLOCK_P, SLICES)
+        at = (b * here.H + h) * here.length + t
+        y = dot(own, load_tile(States, here.state, h, p0 + away, 0).T)
         for n in range(BLOCK_N, N_BLOCKS * BLOCK_N, BLOCK_N):
-            y = dot(load_tile(Own, b, g, t, n), load_tile(States, stored, h, p0, n).T, y)
-        y *= tl.load(EdgeDecay + at)[:, None]
+            y = dot(load_tile(Own, b, g, t, n), load_tile(States, here.state, h, p0 + away, n).T, y)
+        y *= tl.load(EdgeDecay + at + q)[:, None]
 
-        log_decay, dt = tl.load(LogDecay + at), tl.load(Dt + at)
+        log_decay, dt = tl.load(steps.log_decay + at + q), tl.load(steps.dt + at + q)
         if REVERSE:  # the rows are the sources, and their dt comes later
             mixing = cb * decay(log_decay[None, :], log_decay[:, None])
         else:
             mixing = cb * decay(log_decay[:, None], log_decay[None, :]) * dt[None, :]
         values = load_tile(Values, b, h, t, p0)
         y = dot(mixing.to(values.dtype), values, y)
-
         if REVERSE:
-            x = load_tile(X, b, h, t, p0).to(tl.float32)
-            partial = (b * H * SLICES + head_slice) * length + t
-            tl.store(Direct + partial + q, tl.sum(y * x, 1))
-            if D_WIDTH:  # by channel, in the slots of the first tokens
-                tl.store(Skip + partial + tl.arange(0, BLOCK_P), tl.sum(x * values, 0))
-            else:
-                tl.store(Skip + partial + q, tl.sum(x * values, 1))
             y *= dt[:, None]
+
         if D_WIDTH:
             p = p0 + tl.arange(0, BLOCK_P)[None, :]
             y += tl.load(D + h * D_WIDTH + p, p < D_WIDTH, 0.0) * values
         else:
-            y += tl.load(D + h) * values
+            y += for_each_row(D + h, CHUNK) * values
         store_tile(Out, b, h, t, p0, y)

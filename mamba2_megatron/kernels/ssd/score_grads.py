@@ -1,27 +1,28 @@
-"""Gradients from pairs of tokens inside a chunk: of the scores C B^T, and of the decays between.
+"""Gradients from pairs of tokens inside a chunk: of the scores C B^T, of dt, D and the decays.
 
 A program takes one of a chunk's three 64 x 64 tiles of causal pairs, and sums over several heads.
-Two are "near", within a half; tile 1 is "far", across them. Rows j are sources, columns i readers.
+Tiles 0 and 2 lie within a half, and tile 1 across them. Rows j are sources, columns i readers.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
-from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher
+from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
+from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div, empty, launcher
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
-    CHUNK,
     CHUNK_LENGTH,
     HALF,
     decay,
     dot,
+    head_and_channel,
+    is_tuned,
     load_tile,
+    locate,
     matrices,
     pipeline_depth,
     scores,
-    share_of_group,
     split_heads,
     store_tile,
     tiling,
@@ -30,19 +31,21 @@ from mamba2_megatron.kernels.ssd.tiles import (
 )
 
 
-def score_grads(
-    x: Tensor, dy: Tensor, B: Tensor, C: Tensor, steps: Steps, near: Tensor, far: Tensor
-) -> Tensor:
-    """Fill the decay's partials, and return d(B C^T) in parts: (b chunks G, 3 parts, 64, 64)."""
-    (b, T, H, _), G = x.shape, B.shape[2]
-    blocks = b * ceil_div(T, CHUNK_LENGTH) * G
-    parts = split_heads(H // G * near.shape[2], 3 * blocks, FULL_GRID)
-    d_scores = x.new_empty(blocks, 3 * parts, HALF.value, HALF.value)
-    ssd_score_grads(x, dy, B, C, list(steps), d_scores, near, far)
-    return d_scores
+def score_grads(x: Tensor, dy: Tensor, B: Tensor, C: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+    """Return d(B C^T) in parts (b chunks G, parts, 128, 128), and `inner_sums` for the last stage.
+
+    The first is not masked: it holds nonsense for pairs that are not causal or in one document.
+    """
+    (b, T, H, _), (G, N) = x.shape, B.shape[2:]
+    chunks, slices = ceil_div(T, CHUNK_LENGTH), tiling(x, N).slices
+    parts = split_heads(H // G * slices, 3 * b * chunks * G, 3 * MULTIPROCESSORS)
+    d_scores = x.new_empty(b * chunks * G, parts, CHUNK_LENGTH, CHUNK_LENGTH)
+    inner_sums = empty(x, b, H, slices, chunks, 3, 3, HALF.value)
+    ssd_score_grads(x, dy, B, C, list(steps), d_scores, inner_sums)
+    return d_scores, inner_sums
 
 
-@launcher("d_scores", "near", "far")
+@launcher("d_scores", "inner_sums")
 def ssd_score_grads(
     x: Tensor,
     dy: Tensor,
@@ -50,61 +53,65 @@ def ssd_score_grads(
     C: Tensor,
     steps: list[Tensor],
     d_scores: Tensor,
-    near: Tensor,
-    far: Tensor,
+    inner_sums: Tensor,
 ) -> None:
-    (_, T, H, _), (G, N), (blocks, tiles) = x.shape, B.shape[2:], d_scores.shape[:2]
-    tile, half, planes = tiling(x, N), HALF.value, Steps(*steps)
-    _score_grads[(tiles * blocks,)](
+    (_, T, H, _), (G, N), (blocks, parts) = x.shape, B.shape[2:], d_scores.shape[:2]
+    tile, half, stages = tiling(x, N), HALF.value, pipeline_depth(x, 3)
+    _score_grads[(3 * parts * blocks,)](
         tokens(x, half, tile.p), tokens(dy, half, tile.p),
         tokens(B, half, tile.n), tokens(C, half, tile.n), matrices(d_scores, half, half),
-        planes.dt, planes.log_decay, planes.documents, near, far,
-        H, G, ceil_div(T, CHUNK_LENGTH), tiles // 3,
-        tile.p, tile.slices, tile.n_blocks, pipeline_depth(x, 3),
+        Steps(*steps), inner_sums, H, G, ceil_div(T, CHUNK_LENGTH), parts,
+        tile.p, tile.slices, tile.n_blocks, stages,
+        maxnreg=168 if is_tuned(x) else None,  # three programs on a multiprocessor
     )  # fmt: skip
+
+
+@triton.jit
+def _diagonal(tile: Block) -> Block:
+    """In two steps, because a mask of the whole tile would take 32 registers."""
+    r = tl.arange(0, HALF)[:, None]
+    in_block = (tl.arange(0, HALF // 16) == r // 16).to(tl.float32)
+    block = tl.sum(tile.reshape(HALF, HALF // 16, 16) * in_block[:, :, None], 1)
+    return tl.sum(tl.where(tl.arange(0, 16) == r % 16, block, 0.0), 1)
 
 
 @triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
 def _score_grads(
-    X: Tiles, Dy: Tiles, B: Tiles, C: Tiles, DScores: Tiles, Dt: Pointer, LogDecay: Pointer,
-    Documents: Pointer, Near: Pointer, Far: Pointer, H: Int, G: Int, chunks: Int, parts: Int,
-    BLOCK_P: tl.constexpr, SLICES: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
+    X: Tiles, Dy: Tiles, B: Tiles, C: Tiles, DScores: Tiles, steps: Steps, InnerSums: Pointer,
+    H: Int, G: Int, chunks: Int, parts: Int, BLOCK_P: tl.constexpr, SLICES: tl.constexpr,
+    N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     rest, tile = unravel(tl.program_id(0), 3)
     block, part = unravel(rest, parts)
-    rest, g = unravel(block, G)
-    b, chunk = unravel(rest, chunks)
-    first, end = share_of_group(g, part, parts, H // G * SLICES)
-    length = chunks.to(tl.int64) * CHUNK
-    Documents += b * length
-
+    here = locate(block, H, G, chunks, SLICES)
     j0, i0, r = tile // 2 * HALF, (tile + 1) // 2 * HALF, tl.arange(0, HALF)
-    j_t, i_t, is_far = chunk * CHUNK + j0, chunk * CHUNK + i0, tile == 1
-    keys = load_tile(B, b, g, j_t, 0)
+    b, j_t, i_t = here.b, here.t + j0, here.t + i0
+
+    keys = load_tile(B, b, here.g, j_t, 0)
     # A pair's gradient multiplies four inputs, which can leave the range of fp16.
     PAIR_TYPE: tl.constexpr = tl.bfloat16 if keys.dtype == tl.bfloat16 else tl.float32
-    bc = scores(keys, B, C, Documents, b, g, j_t, i_t, N_BLOCKS)
-    bc = tl.where(j0 + r[:, None] < i0 + r, bc, 0.0).to(PAIR_TYPE)
+    bc = scores(keys, B, C, steps.documents + b * here.length, b, here.g, j_t, i_t, N_BLOCKS)
+    bc = tl.where(r[:, None] - r <= i0 - j0, bc, 0.0).to(PAIR_TYPE)
     is_before = (j0 + r < i0 + r[:, None]).to(PAIR_TYPE)  # [t, j]: j < t, for t among the i
-    Crossing = tl.where(is_far, Far, Near)
 
     total = tl.zeros((HALF, HALF), tl.float32)
-    for head_slice in tl.range(first, end, num_stages=STAGES):
-        h, p0 = head_slice // SLICES, head_slice % SLICES * BLOCK_P
-        at = (b * H + h) * length + r
+    # What the compiler would hoist out of this loop does not fit the registers.
+    for turn in tl.range(part, here.per_group, parts, num_stages=STAGES, disable_licm=True):
+        head_slice, h, p0 = head_and_channel(turn, here, False, BLOCK_P, SLICES)
+        at = (b * H + h) * here.length
+        plane = (b * H * SLICES + head_slice).to(tl.int64)
+        Sums = InnerSums + ((plane * chunks + here.chunk) * 3 + tile) * 3 * HALF
+
         d_bc = dot(load_tile(X, b, h, j_t, p0), load_tile(Dy, b, h, i_t, p0).T)
-        d_bc *= decay(tl.load(LogDecay + at + i_t)[None, :], tl.load(LogDecay + at + j_t)[:, None])
-        d_bc *= tl.load(Dt + at + j_t)[:, None]
+        d_D, LogDecay = _diagonal(d_bc), steps.log_decay + at
+        d_bc *= decay(tl.load(LogDecay + i_t + r)[None, :], tl.load(LogDecay + j_t + r)[:, None])
+        d_dt = tl.sum(d_bc * bc, 1)
+        tl.store(Sums + r[:, None] + tl.arange(0, 2) * HALF, tl.join(d_dt, d_D))
+        d_bc *= tl.load(steps.dt + at + j_t + r)[:, None]
         total += d_bc
 
         # The decay at t gets the sum of the pairs with j < t <= i. The tensor cores sum over j.
-        pairs = d_bc.to(PAIR_TYPE) * bc
-        partial = (b * H * SLICES + head_slice) * length + r
-        if is_far:  # for t in the first half every i counts; the last stage sums over j < t
-            tl.store(Far + partial + j_t, tl.sum(pairs.to(tl.float32), 1))
-        by_reader = dot(is_before, pairs)  # [t, i]
-        tl.store(Crossing + partial + i_t, tl.sum(tl.where(r >= r[:, None], by_reader, 0.0), 1))
+        by_reader = dot(is_before, d_bc.to(PAIR_TYPE) * bc)  # [t, i]
+        tl.store(Sums + 2 * HALF + r, tl.sum(tl.where(r >= r[:, None], by_reader, 0.0), 1))
 
-    same = tl.load(Documents + j_t + r)[:, None] == tl.load(Documents + i_t + r)[None, :]
-    total = tl.where(same & (j0 + r[:, None] <= i0 + r), total, 0.0)
-    store_tile(DScores, block, 3 * part + tile, 0, 0, total)
+    store_tile(DScores, block, part, j0, i0, total)

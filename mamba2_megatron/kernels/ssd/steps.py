@@ -14,7 +14,7 @@ from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
 from mamba2_megatron.kernels.launch import ceil_div, empty, launcher
 from mamba2_megatron.kernels.ssd.tiles import CHUNK, CHUNK_LENGTH, HALF, unravel
 
-HEADS = tl.constexpr(8)  # in one program
+HEADS = tl.constexpr(4)  # in one program
 LOG2_E = tl.constexpr(1.4426950408889634)
 _SIZES = ["T", "H", "chunks", "raw_b", "raw_t", "raw_h"]
 
@@ -37,13 +37,13 @@ def prepare_steps(
     seq_idx: Tensor | None,
     softplus: bool,
     limit: tuple[float, float],
-    precise: bool,
+    x_dtype: torch.dtype,
 ) -> Steps:
     b, T, H = raw.shape
     padded = ceil_div(T, CHUNK_LENGTH) * CHUNK_LENGTH
     dt, from_start, to_end, write = (empty(raw, b, H, padded) for _ in range(4))
     # Stages subtract these sums from each other, which in fp32 would cost fp32 inputs four digits.
-    log_decay = torch.empty_like(dt, dtype=torch.float64 if precise else torch.float32)
+    log_decay = torch.empty_like(dt, dtype=torch.float64 if x_dtype == torch.float32 else None)
     documents = raw.new_empty(b, padded, dtype=torch.int32)
     steps = Steps(dt, log_decay, from_start, to_end, write, documents)
     ssd_steps(raw, bias, A, seq_idx, list(steps), softplus, *limit)
@@ -74,7 +74,8 @@ def ssd_step_grads(
     bias: Tensor,
     A: Tensor,
     from_start: Tensor,
-    partials: list[Tensor],
+    inner_sums: Tensor,
+    edge_sums: Tensor,
     d_raw: Tensor,
     head_sums: Tensor,
     softplus: bool,
@@ -82,22 +83,28 @@ def ssd_step_grads(
     high: float,
     block_p: int,
 ) -> None:
-    """Gather the other stages' `partials` (b, H, parts, padded T), in the order of the kernel.
+    """Gather what the other stages summed for each token.
 
-    `head_sums` (3, H, b chunks) gets each chunk's share of the gradients of A, the bias and D.
+    Args:
+        inner_sums: (b, H, slices, chunks, tile, kind, 64), over pairs inside a chunk. The kinds
+            are the gradients of the source's dt, of D, and of the decay at the reader.
+        edge_sums: (b, H, state tiles, chunks, kind, 128). The kinds are pairs that enter the
+            chunk, by reader; that leave it, by source and without its dt; and that pass over it,
+            by channel and without its decay.
+        head_sums: (3, H, b chunks) gets each chunk's share of the gradients of A, the bias and D.
     """
     b, T, H = raw.shape
     chunks = ceil_div(T, CHUNK_LENGTH)
     _step_grads[(b * chunks * ceil_div(H, HEADS.value),)](
-        raw, bias, A, from_start, *partials, d_raw, head_sums, low, high,
+        raw, bias, A, from_start, inner_sums, edge_sums, d_raw, head_sums, low, high,
         T, H, chunks, *raw.stride(), d_raw.stride(1), b * chunks,
-        softplus, partials[0].shape[2], partials[-1].shape[2], block_p,
+        softplus, inner_sums.shape[2], edge_sums.shape[2], block_p,
     )  # fmt: skip
 
 
 @triton.jit
 def _locate(T: Int, H: Int, chunks: Int) -> tuple[Block, ...]:
-    """This program's batch row, chunk, heads (8, 1) and tokens (1, 128), and which exist."""
+    """This program's batch row, chunk, heads (4, 1) and tokens (1, 128), and which exist."""
     rest, head_block = unravel(tl.program_id(0), tl.cdiv(H, HEADS))
     b, chunk = unravel(rest.to(tl.int64), chunks)
     h = (head_block * HEADS + tl.arange(0, HEADS))[:, None].to(tl.int64)
@@ -106,7 +113,7 @@ def _locate(T: Int, H: Int, chunks: Int) -> tuple[Block, ...]:
 
 
 @triton.jit
-def _activate(
+def step_size(
     raw: Block, low: Float, high: Float, exists: Block, SOFTPLUS: tl.constexpr
 ) -> tuple[Block, Block]:
     """The step size and its slope."""
@@ -138,7 +145,7 @@ def _steps(
 ) -> None:  # fmt: skip
     b, _, h, t, exists = _locate(T, H, chunks)
     raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
-    dt, _slope = _activate(raw + tl.load(Bias + h, h < H, 0.0), low, high, exists, SOFTPLUS)
+    dt, _slope = step_size(raw + tl.load(Bias + h, h < H, 0.0), low, high, exists, SOFTPLUS)
     log_a = (dt * (tl.load(A + h, h < H, 0.0) * LOG2_E)).to(LogDecay.dtype.element_ty)
     if SeqIdx is None:
         document = tl.zeros((1, CHUNK), tl.int32)
@@ -165,49 +172,58 @@ def _steps(
 
 
 @triton.jit
-def _sum_parts(
-    Partial: Pointer, plane: Block, t: Block, chunks: Int, mask: Block, PARTS: tl.constexpr
-) -> Block:
+def _sum_parts(First: Block, stride: Int, mask: Block, PARTS: tl.constexpr) -> Block:
     total = tl.zeros((HEADS, CHUNK), tl.float32)
     for part in tl.static_range(PARTS):
-        total += tl.load(Partial + (plane * PARTS + part) * chunks * CHUNK + t, mask, 0.0)
+        total += tl.load(First + part * stride, mask, 0.0)
     return total
+
+
+@triton.jit
+def _sum_before(values: Block, q: Block) -> Block:
+    shifted = tl.gather(values, tl.broadcast_to(tl.maximum(q - 1, 0), (HEADS, CHUNK)), 1)
+    return tl.cumsum(tl.where(q > 0, shifted, 0.0), 1)
 
 
 @triton.jit(
     do_not_specialize=[*_SIZES, "d_raw_t", "all_chunks"], do_not_specialize_on_alignment=["Raw"]
 )
 def _step_grads(
-    Raw: Pointer, Bias: Pointer, A: Pointer, FromStart: Pointer, Direct: Pointer, Skip: Pointer,
-    Near: Pointer, Far: Pointer, Read: Pointer, Written: Pointer, Across: Pointer, DRaw: Pointer,
-    HeadSums: Pointer, low: Float, high: Float, T: Int, H: Int, chunks: Int, raw_b: Int, raw_t: Int,
-    raw_h: Int, d_raw_t: Int, all_chunks: Int, SOFTPLUS: tl.constexpr, SLICES: tl.constexpr,
-    STATE_TILES: tl.constexpr, BLOCK_P: tl.constexpr,
+    Raw: Pointer, Bias: Pointer, A: Pointer, FromStart: Pointer, InnerSums: Pointer,
+    EdgeSums: Pointer, DRaw: Pointer, HeadSums: Pointer, low: Float, high: Float, T: Int, H: Int,
+    chunks: Int, raw_b: Int, raw_t: Int, raw_h: Int, d_raw_t: Int, all_chunks: Int,
+    SOFTPLUS: tl.constexpr, SLICES: tl.constexpr, STATE_TILES: tl.constexpr, BLOCK_P: tl.constexpr,
 ) -> None:  # fmt: skip
     b, chunk, h, t, exists = _locate(T, H, chunks)
     plane, head, q = b * H + h, h < H, tl.arange(0, CHUNK)[None, :]
+    raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
+    dt, slope = step_size(raw + tl.load(Bias + h, head, 0.0), low, high, exists, SOFTPLUS)
+
+    Inner = InnerSums + (plane * SLICES * chunks + chunk) * 9 * HALF + q % HALF
+    Near, stride = Inner + q // HALF * 6 * HALF, chunks * 9 * HALF  # the tile within t's half
+    d_dt = _sum_parts(Near, stride, head, SLICES)
+    d_D = _sum_parts(Near + HALF, stride, head, SLICES)
+    near = _sum_parts(Near + 2 * HALF, stride, head, SLICES)
+    # Across the halves, a token of the first is a source and one of the second a reader.
+    far = _sum_parts(Inner + 3 * HALF + q // HALF * 2 * HALF, stride, head, SLICES)
+
+    Edge = EdgeSums + (plane * STATE_TILES * chunks + chunk) * 3 * CHUNK + q
+    entering = _sum_parts(Edge, chunks * 3 * CHUNK, head, STATE_TILES)
+    leaving = _sum_parts(Edge + CHUNK, chunks * 3 * CHUNK, head, STATE_TILES)
+    across = _sum_parts(Edge + 2 * CHUNK, chunks * 3 * CHUNK, head & (q < BLOCK_P), STATE_TILES)
+    chunk_decay = tl.load(FromStart + (plane * chunks + chunk) * CHUNK + CHUNK - 1, head, 0.0)
 
     # The decay at t scales each pair of a source j < t and a reader i >= t. Every such pair is
     # added once and none is subtracted, so a tiny gradient keeps its digits beside large ones.
-    d_log_a = _sum_parts(Near, plane, t, chunks, head, SLICES)  # both in t's half
-    far = _sum_parts(Far, plane, t - (q < HALF).to(tl.int32), chunks, head & (q > 0), SLICES)
-    d_log_a += tl.where(q < HALF, tl.cumsum(far, 1), far)  # one in each half
-    read = _sum_parts(Read, plane, t, chunks, head, STATE_TILES)  # source before the chunk
-    d_log_a += tl.cumsum(read, 1, reverse=True)
-    written = _sum_parts(Written, plane, t - 1, chunks, head & (q > 0), STATE_TILES)  # reader after
-    d_log_a += tl.cumsum(written, 1)
-    across = _sum_parts(Across, plane, t, chunks, head & (q < BLOCK_P), STATE_TILES)  # both
-    chunk_decay = tl.load(FromStart + (plane * chunks + chunk) * CHUNK + CHUNK - 1, head, 0.0)
+    d_log_a = near + tl.where(q < HALF, _sum_before(far * dt, q), far)
+    d_log_a += tl.cumsum(entering, 1, reverse=True) + _sum_before(leaving * dt, q)
     d_log_a += tl.sum(across, 1, keep_dims=True) * chunk_decay
 
-    raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
-    dt, slope = _activate(raw + tl.load(Bias + h, head, 0.0), low, high, exists, SOFTPLUS)
-    d_dt = _sum_parts(Direct, plane, t, chunks, head, SLICES) + d_log_a * tl.load(A + h, head, 0.0)
+    d_dt += tl.where(q < HALF, far, 0.0) + leaving + d_log_a * tl.load(A + h, head, 0.0)
     d_raw = d_dt * slope
     tl.store(DRaw + (b * T + t) * d_raw_t + h, d_raw, exists)
 
-    skip = _sum_parts(Skip, plane, t, chunks, head, SLICES)
     sums, per_gradient = HeadSums + h * all_chunks + b * chunks + chunk, H * all_chunks
     tl.store(sums, tl.sum(d_log_a * dt, 1, keep_dims=True), head)
     tl.store(sums + per_gradient, tl.sum(d_raw, 1, keep_dims=True), head)
-    tl.store(sums + 2 * per_gradient, tl.sum(skip, 1, keep_dims=True), head)
+    tl.store(sums + 2 * per_gradient, tl.sum(d_D, 1, keep_dims=True), head)

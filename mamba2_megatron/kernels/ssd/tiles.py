@@ -39,8 +39,13 @@ def tiling(x: Tensor, N: int, widest_n: int = 128) -> Tiling:
 
 def pipeline_depth(x: Tensor, wanted: int) -> int:
     """How many turns of a loop are loaded at once, as far as shared memory allows."""
-    room = {80: 2, 90: 3, 100: 3, 103: 3}.get(capability(x.device), 1)
+    room = {80: 2, 90: 4, 100: 3, 103: 3}.get(capability(x.device), 1)
     return 1 if x.dtype == torch.float32 else min(wanted, room)
+
+
+def is_tuned(x: Tensor) -> bool:
+    """Whether the choices that only pay, or only fit, with bf16 on Hopper apply."""
+    return capability(x.device) == 90 and x.dtype == torch.bfloat16
 
 
 @cache
@@ -165,12 +170,45 @@ def scores(
     return tl.where(same, total, 0.0)
 
 
+class Place(NamedTuple):
+    """One chunk of one group, which a program works on."""
+
+    b: Int
+    chunk: Int
+    g: Int
+    t: Int  # its first token
+    state: Int  # its row among the stored states
+    H: Int
+    per_group: Int  # head slices
+    length: Int  # of a plane, in 64 bits
+
+
 @triton.jit
-def share_of_group(g: Int, part: Int, parts: Int, per_group: Int) -> tuple[Int, Int]:
-    """The first head slice of one program, and one past its last."""
-    first = g * per_group + part * per_group // parts
-    end = g * per_group + (part + 1) * per_group // parts
-    return first, end
+def locate(block: Int, H: Int, G: Int, chunks: Int, SLICES: tl.constexpr) -> Place:
+    state, g = unravel(block, G)
+    b, chunk = unravel(state, chunks)
+    return Place(b, chunk, g, chunk * CHUNK, state, H, H // G * SLICES, chunks.to(tl.int64) * CHUNK)
+
+
+@triton.jit
+def head_and_channel(
+    turn: Int, here: Place, LAST_FIRST: tl.constexpr, BLOCK_P: tl.constexpr, SLICES: tl.constexpr
+) -> tuple[Int, Int, Int]:
+    """The head slice that comes at this turn of the group, its head, and its first channel."""
+    head_slice = here.g * here.per_group + (here.per_group - 1 - turn if LAST_FIRST else turn)
+    return head_slice, head_slice // SLICES, head_slice % SLICES * BLOCK_P
+
+
+@triton.jit
+def outside_if(condition: Int, BLOCK_P: tl.constexpr, SLICES: tl.constexpr) -> Int:
+    """Added to a channel, this puts a tile past its tensor's edge: zeros, for no traffic."""
+    return tl.where(condition, SLICES * BLOCK_P, 0)
+
+
+@triton.jit
+def for_each_row(Scalar: Pointer, ROWS: tl.constexpr) -> Block:
+    """One number as a column. Triton fetches a column ahead of its turn, but not a scalar."""
+    return tl.load(Scalar + (tl.arange(0, ROWS) >> 10))[:, None]
 
 
 @triton.jit
