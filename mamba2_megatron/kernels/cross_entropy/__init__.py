@@ -4,6 +4,7 @@ from torch import Tensor
 
 from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.cross_entropy import reference
+from mamba2_megatron.kernels.launch import empty
 
 
 def cross_entropy(
@@ -28,7 +29,9 @@ def cross_entropy(
     if use_triton("cross_entropy", backend, logits):
         from mamba2_megatron.kernels.cross_entropy import rows
 
-        return rows.cross_entropy(logits, targets, normaliser, gradient_scale)
+        losses = empty(logits, n)
+        rows.cross_entropy_pass(logits, targets, normaliser, losses, gradient_scale)
+        return losses
     return reference.cross_entropy(logits, targets, normaliser, gradient_scale)
 
 
@@ -37,5 +40,7 @@ def logsumexp(logits: Tensor, *, backend: Backend | None = None) -> Tensor:
     if use_triton("cross_entropy", backend, logits):
         from mamba2_megatron.kernels.cross_entropy import rows
 
-        return rows.logsumexp(logits)
+        out = empty(logits, len(logits))
+        rows.logsumexp_pass(logits, out)
+        return out
     return reference.logsumexp(logits)

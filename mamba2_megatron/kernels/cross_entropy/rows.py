@@ -1,14 +1,14 @@
 """Cross-entropy in Triton. One program takes one row, and reads it twice in quick succession."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
-from mamba2_megatron.kernels.launch import empty, power_of_two
+from mamba2_megatron.kernels.launch import launcher, power_of_two
 
 BLOCK, WARPS = 8192, 16
+UNROLL = tl.constexpr(1)
 
 
 @triton.jit
@@ -18,17 +18,18 @@ def _exp(x: Block) -> Block:
 
 @triton.jit
 def _row_logsumexp(row: Pointer, V: tl.constexpr, BLOCK: tl.constexpr) -> Float:
-    largest = -float("inf")
-    total = 0.0
-    for start in range(0, V, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
+    """Each run of 8 columns has its own running sum, so threads meet only at the end."""
+    largest, total = tl.full((BLOCK // 8,), -3e38, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
+    for start in tl.range(0, V, BLOCK, loop_unroll_factor=UNROLL):
+        columns = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)
         # The hints keep the row in the L2 cache for its second reading, and no longer.
         logits = tl.load(row + columns, columns < V, -float("inf"), eviction_policy="evict_last")
         logits = logits.to(tl.float32)
-        new_largest = tl.maximum(largest, tl.max(logits))
-        total = total * tl.exp(largest - new_largest) + tl.sum(_exp(logits - new_largest))
+        new_largest = tl.maximum(largest, tl.max(logits, 1))
+        total = total * _exp(largest - new_largest) + tl.sum(_exp(logits - new_largest[:, None]), 1)
         largest = new_largest
-    return largest + tl.log(total)
+    overall = tl.max(largest)
+    return overall + tl.log(tl.sum(total * _exp(largest - overall)))
 
 
 @triton.jit
@@ -74,29 +75,25 @@ def _launch_options(logits: Tensor) -> dict[str, int]:
     if logits.stride(1) != 1:
         raise ValueError("each row of logits must be contiguous")
     V = logits.shape[1]
-    block = min(BLOCK, power_of_two(V))
+    block = min(BLOCK, power_of_two(max(V, 8)))
     return {"V": V, "BLOCK": block, "num_warps": max(1, WARPS * block // BLOCK)}
 
 
-def logsumexp(logits: Tensor) -> Tensor:
-    out = empty(logits, len(logits))
-    with torch.cuda.device_of(logits):
-        _logsumexp_kernel[(len(logits),)](logits, out, logits.stride(0), **_launch_options(logits))
-    return out
+@launcher("out")
+def logsumexp_pass(logits: Tensor, out: Tensor) -> None:
+    _logsumexp_kernel[(len(logits),)](logits, out, logits.stride(0), **_launch_options(logits))
 
 
-def cross_entropy(
-    logits: Tensor, targets: Tensor, normaliser: Tensor | None, gradient_scale: float | None
-) -> Tensor:
-    losses = empty(logits, len(logits))
-    with torch.cuda.device_of(logits):
-        _cross_entropy_kernel[(len(logits),)](
-            logits,
-            targets.contiguous(),
-            None if normaliser is None else normaliser.contiguous(),
-            losses,
-            logits.stride(0),
-            None if gradient_scale is None else float(gradient_scale),
-            **_launch_options(logits),
-        )
-    return losses
+@launcher("logits", "losses")
+def cross_entropy_pass(
+    logits: Tensor, targets: Tensor, normaliser: Tensor | None, losses: Tensor, scale: float | None
+) -> None:
+    _cross_entropy_kernel[(len(logits),)](
+        logits,
+        targets.contiguous(),
+        None if normaliser is None else normaliser.contiguous(),
+        losses,
+        logits.stride(0),
+        None if scale is None else float(scale),
+        **_launch_options(logits),
+    )
