@@ -5,6 +5,7 @@ from typing import TypeAlias
 import triton.language as tl
 
 Pointer: TypeAlias = tl.tensor  # None if the tensor is optional and absent
+Pointers: TypeAlias = tl.tensor  # a tuple of them
 Tiles: TypeAlias = tl.tensor  # a tensor that is read or written in whole tiles
 Int: TypeAlias = tl.tensor
 Float: TypeAlias = tl.tensor

@@ -14,6 +14,13 @@ def sigmoid(x: Block) -> Block:
 
 
 @triton.jit
+def reciprocal(x: Block) -> Block:
+    """Likewise cheaper than `1 / x`, for magnitudes from 1e-18 to 1e18."""
+    root = tl.rsqrt(x * x)
+    return x * root * root
+
+
+@triton.jit
 def only_if(condition: Int, mask: Block) -> Block:
     """`condition & mask` for a scalar condition, which Triton 3.9's interpreter gets wrong."""
     return tl.where(condition, mask, False)

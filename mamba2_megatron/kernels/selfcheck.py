@@ -1,5 +1,6 @@
 """Check the kernels against their references before a run: some Triton versions miscompile."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,12 +9,15 @@ from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.kernels.backend import Backend, logger
+from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.conv import causal_conv
-from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Fp8, quantise
+from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Caster
+from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 
@@ -28,6 +32,7 @@ def check_kernels(
     d_state: int,
     d_model: int,
     conv_width: int,
+    row_alignment: int,
     dtype: torch.dtype,
     device: torch.device | str,
     packed: bool,
@@ -59,11 +64,23 @@ def check_kernels(
         "update": tokens(d_model),
         "weight": random(d_model),
     }
+
+    def in_projection(op: Callable[..., Any], name: str, **inputs: Any) -> Any:
+        """A row stride is compiled in, so this input gets the one that it will have in training."""
+        width, t = ceil_div(inner + channels + heads, row_alignment) * row_alignment, inputs[name]
+        (inputs[name],) = split_columns(F.pad(t, (0, width - t.shape[2])), [t.shape[2:]])
+        return op(**inputs)
+
+    # The sweep has a pace for each load on the card, and only on a full one does a program of the
+    # other stages walk many heads.
+    copies = (
+        [1, *(max(1, n * MULTIPROCESSORS // heads) for n in (3, 8))] if scan["x"].is_cuda else [1]
+    )
     checks: tuple[tuple[str, Callable[..., Any], dict[str, Tensor]], ...] = (
-        ("ssd", partial(_ssd_of_copies, seq_idx=seq_idx), scan),
-        ("convolution", partial(causal_conv, seq_idx=seq_idx), conv),
-        ("gated norm", partial(gated_norm, groups=groups), gate),
-        ("gate", gate_and_sum_squares, gate),
+        *(("ssd", partial(_ssd_of_copies, n, seq_idx=seq_idx), scan) for n in copies),
+        ("convolution", partial(in_projection, causal_conv, "x", seq_idx=seq_idx), conv),
+        ("gated norm", partial(in_projection, gated_norm, "z", groups=groups), gate),
+        ("gate", partial(in_projection, gate_and_sum_squares, "z"), gate),
         ("residual norm", partial(add_norm, dtype=dtype), add),
     )
     for kernel, op, inputs in checks:
@@ -80,16 +97,21 @@ def check_kernels(
 
 
 def check_fp8(widths: Iterable[int], device: torch.device | str) -> None:
-    """Quantising must be exact, for rows of each of these widths."""
+    """Casts must be exact for rows of each width: alone or in a norm, with any guessed scale."""
     generator = torch.Generator(device).manual_seed(0)
     for width, dtype in product(widths, (PRECISE, WIDE_RANGE)):
         x = torch.randn(LENGTH, width, generator=generator, device=device).bfloat16()
-        got, want = Fp8.empty_like(x, dtype), Fp8.empty_like(x, dtype)
-        quantise(x, got, torch.ones((), device=device), backend="triton")
-        with _unlogged():
-            quantise(x, want, torch.ones((), device=device), backend="torch")
-        if not all(torch.equal(a.float(), b.float()) for a, b in zip(got, want, strict=True)):
-            raise _wrong("FP8", f"rows of {width} values differ from the reference")
+        caster = Caster(dtype, device)
+        for in_a_norm in False, False, True, True:  # the second guess of each is right
+            rows = x
+            if in_a_norm:
+                tiles = width // math.gcd(width, 2048)
+                rows = gated_norm(x, x, x[0].float(), groups=tiles, caster=caster, backend="triton")
+            got = caster(rows, backend="triton")
+            with _unlogged():
+                want = Caster(dtype, device)(rows, backend="torch")
+            if not all(torch.equal(a.float(), b.float()) for a, b in zip(got, want, strict=True)):
+                raise _wrong("FP8", f"rows of {width} values differ from the reference")
 
 
 def _wrong(kernel: str, fault: str) -> UserError:
@@ -100,9 +122,8 @@ def _wrong(kernel: str, fault: str) -> UserError:
     )
 
 
-def _ssd_of_copies(backend: Backend, **inputs: Any) -> Tensor:
-    """Only on a full card does each program walk many heads, as it will in training."""
-    copies = 64 if backend == "triton" and inputs["x"].is_cuda else 1
+def _ssd_of_copies(copies: int, backend: Backend, **inputs: Any) -> Tensor:
+    copies = copies if backend == "triton" else 1
     for name in "x", "dt", "B", "C", "seq_idx":
         if inputs[name] is not None:
             inputs[name] = inputs[name].expand(copies, *inputs[name].shape[1:])

@@ -5,12 +5,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mamba2_megatron.config.model import ATTENTION, MLP, ModelConfig
+from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.norm import add_norm
 from mamba2_megatron.model import init
 from mamba2_megatron.model.ablation.mixer import AblatedMixer
 from mamba2_megatron.model.attention import Attention
 from mamba2_megatron.model.mamba2 import Mamba2
 from mamba2_megatron.model.mlp import Mlp
+from mamba2_megatron.model.projection import caster_of
 from mamba2_megatron.parallel.context import Span
 from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.tensor import TensorParallel
@@ -21,20 +23,25 @@ class AddNorm(nn.Module):
 
     def __init__(self, config: ModelConfig, tp: TensorParallel) -> None:
         super().__init__()
-        self.eps = config.norm_eps
+        self.eps, self.sequence_parallel = config.norm_eps, tp.sequence
         self.weight = nn.Parameter(torch.empty(config.d_model))
         self.stored = Stored(
             "weight", (config.d_model,), init.ones, split=None, partial_gradient=tp.sequence
         )
 
     def forward(
-        self, residual: Tensor, update: Tensor | None, consumer: Tensor
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        consumer: Tensor,
+        caster: Caster | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the normalised sum, in the dtype of a matmul with `consumer`, and the sum."""
         device = residual.device.type
         autocast = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocast else consumer.dtype
-        return add_norm(residual, update, self.weight, dtype=dtype, eps=self.eps)
+        caster = None if self.sequence_parallel else caster  # it will cast all ranks' tokens
+        return add_norm(residual, update, self.weight, dtype=dtype, eps=self.eps, caster=caster)
 
 
 class Block(nn.Module):
@@ -62,7 +69,8 @@ class Block(nn.Module):
     def _forward(
         self, residual: Tensor, update: Tensor | None, span: Span
     ) -> tuple[Tensor, Tensor]:
-        u, residual = self.norm(residual, update, self.mixer.in_proj.weight)
+        in_proj = self.mixer.in_proj
+        u, residual = self.norm(residual, update, in_proj.weight, caster_of(in_proj))
         return residual, self.mixer(u, span=span)
 
 
@@ -72,7 +80,7 @@ def _mixer(
     if config.pattern[index] == ATTENTION:
         return Attention(config, tp)  # fused attention already keeps little beside q, k and v
     if config.pattern[index] == MLP:
-        return Mlp(config, tp, recompute)
+        return Mlp(config, tp)
     if config.is_ablated:
         return AblatedMixer(config, recompute)
     return Mamba2(

@@ -6,28 +6,38 @@ import torch
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.kernels.fp8 import ALIGNMENT, PRECISE, WIDE_RANGE, Fp8, product, quantise
+from mamba2_megatron.kernels.fp8 import (
+    ALIGNMENT,
+    PRECISE,
+    WIDE_RANGE,
+    Caster,
+    Fp8,
+    accumulate,
+    product,
+)
 
 
 class Fp8Weight:
-    """The FP8 copies of a weight. Their addresses last until `free`, as CUDA graphs need."""
+    """The FP8 copies of a weight. Their addresses last until `free`, as CUDA graphs need.
 
-    def __init__(self, weight: Tensor) -> None:
+    With `recast`, the backward pass casts the input again. That saves memory if a norm keeps it.
+    """
+
+    def __init__(self, weight: Tensor, recast: bool = False) -> None:
         if any(size % ALIGNMENT for size in weight.shape):
             raise UserError(
                 f"train.precision=fp8 needs each side of a projection to be a multiple of "
                 f"{ALIGNMENT} on every rank, and one is {weight.shape[0]} x {weight.shape[1]}. "
                 "Change the model's widths or parallel.tp, or use bf16."
             )
-        self.weight = weight
+        self.weight, self.recast = weight, recast
         self._copies: Fp8 | None = None
-        # The last scales of the weight, the input and the output's gradient.
-        self.guesses = [torch.ones((), device=weight.device) for _ in range(3)]
+        self._caster = Caster(PRECISE, weight.device)
+        self.input_caster = Caster(PRECISE, weight.device)
+        self.gradient_caster = Caster(WIDE_RANGE, weight.device)
 
     def refresh(self) -> None:
-        weight = self.weight.detach()
-        copies = self._copies or Fp8.empty_like(weight, PRECISE)
-        self._copies = quantise(weight, copies, self.guesses[0])
+        self._copies = self._caster(self.weight.detach(), self._copies)
 
     def free(self) -> None:
         self._copies = None
@@ -44,15 +54,18 @@ class Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Fp8Weight) -> Tensor:
         rows, w = x.flatten(0, -2), weight.copies
-        x8 = quantise(rows, Fp8.empty_like(rows, PRECISE), weight.guesses[1])
-        ctx.weight = weight
-        ctx.save_for_backward(x8.transposed, x8.unit)
-        return product(x8.values, x8.unit, w.values, w.unit, x.dtype).view(*x.shape[:-1], -1)
+        x8 = weight.input_caster(rows)
+        ctx.weight, ctx.gradient_caster = weight, weight.gradient_caster
+        ctx.save_for_backward(*((rows,) if weight.recast else x8[1:]))
+        y = product(x8.values, x8.unit, w.values, w.unit, x.dtype, short=True)
+        return y.view(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (x_transposed, x_unit), rows, w = ctx.saved_tensors, dy.flatten(0, -2), ctx.weight.copies
-        dy8 = quantise(rows, Fp8.empty_like(rows, WIDE_RANGE), ctx.weight.guesses[2])
-        ctx.weight.weight.grad += product(dy8.transposed, dy8.unit, x_transposed, x_unit, dy.dtype)
+        weight, kept, w = ctx.weight, ctx.saved_tensors, ctx.weight.copies
+        x_transposed, x_unit = weight.input_caster(*kept)[1:] if weight.recast else kept
+        dy8 = weight.gradient_caster(dy.flatten(0, -2))
+        d_weight = product(dy8.transposed, dy8.unit, x_transposed, x_unit, dy.dtype)
+        accumulate(weight.weight.grad, d_weight)
         dx = product(dy8.values, dy8.unit, w.transposed, w.unit, dy.dtype)
         return dx.view(*dy.shape[:-1], -1), None

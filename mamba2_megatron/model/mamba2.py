@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from mamba2_megatron.kernels.columns import split_columns
-from mamba2_megatron.kernels.norm import gate_and_sum_squares, gated_norm
+from mamba2_megatron.kernels.fp8 import Caster
+from mamba2_megatron.kernels.norm import divide_by_rms, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.model import init
-from mamba2_megatron.model.projection import Projection
+from mamba2_megatron.model.projection import Projection, caster_of
 from mamba2_megatron.parallel.context import Span
 from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
@@ -25,7 +25,7 @@ class Mamba2(nn.Module):
     Args:
         residual_branches: how many layers add to the residual. The output projection starts
             smaller by its square root.
-        recompute: keep only the projections' inputs and outputs for the backward pass.
+        recompute: find SSD's states again for the backward pass, and keep none.
     """
 
     def __init__(
@@ -100,18 +100,12 @@ class Mamba2(nn.Module):
     ) -> Tensor:
         """`seq_idx` (b, T) numbers the documents packed in each row. A `span` replaces it."""
         span = span or Span(seq_idx=seq_idx)
-        projected = self.in_proj(self.tp.enter(u))
-        if self.recompute:
-            y, squares = checkpoint(
-                self.mix, projected, span, use_reentrant=False, preserve_rng_state=False
-            )
-        else:
-            y, squares = self.mix(projected, span)
+        y, squares = self.mix(self.in_proj(self.tp.enter(u)), span)
         if squares is None:
             return self.tp.leave(self.out_proj(y))
         # The norm's scale is one number a token, so it can wait until after the projection.
         out, squares = self.tp.leave_with(self.out_proj(y), squares)
-        return (out * (squares / self.d_inner + self.norm_eps).rsqrt()[..., None]).to(out.dtype)
+        return divide_by_rms(out, squares, self.d_inner, self.norm_eps)
 
     def mix(self, projected: Tensor, span: Span) -> tuple[Tensor, Tensor | None]:
         conv = self.conv1d
@@ -126,6 +120,8 @@ class Mamba2(nn.Module):
             dt_limit=self.dt_limit,
             norm_eps=self.norm_eps,
             shares_group=self.shares_group,
+            recompute=self.recompute,
+            caster=caster_of(self.out_proj),
         )
 
 
@@ -149,6 +145,8 @@ def mix(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     norm_eps: float = 1e-5,
     shares_group: bool = False,
+    recompute: bool = False,
+    caster: Caster | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Everything between the two projections: (b, T, z x B C dt) -> (b, T, H P).
 
@@ -171,7 +169,8 @@ def mix(
         dt_limit=dt_limit,
         seq_idx=span.seq_idx,
         relay=span.relay,
+        recompute=recompute,
     ).flatten(-2)
     if shares_group:
-        return gate_and_sum_squares(y, z, weights.norm)
-    return gated_norm(y, z, weights.norm, groups=groups, eps=norm_eps), None
+        return gate_and_sum_squares(y, z, weights.norm, caster=caster)
+    return gated_norm(y, z, weights.norm, groups=groups, eps=norm_eps, caster=caster), None

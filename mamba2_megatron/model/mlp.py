@@ -1,21 +1,20 @@
 """The MLP layer: SwiGLU or squared ReLU."""
 
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.model import init
-from mamba2_megatron.model.projection import Projection
+from mamba2_megatron.model.projection import Projection, caster_of
 from mamba2_megatron.parallel.context import Span
 from mamba2_megatron.parallel.tensor import TensorParallel
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: ModelConfig, tp: TensorParallel, recompute: bool = False) -> None:
+    def __init__(self, config: ModelConfig, tp: TensorParallel) -> None:
         super().__init__()
-        self.tp, self.recompute, self.gated = tp, recompute, config.mlp == "swiglu"
+        self.tp, self.gated = tp, config.mlp == "swiglu"
         rows = dict.fromkeys(["up", "gate"] if self.gated else ["up"], config.d_mlp)
         self.stored = [
             *init.input_projection(rows, config.d_model),
@@ -27,13 +26,9 @@ class Mlp(nn.Module):
 
     def forward(self, u: Tensor, *, span: Span) -> Tensor:
         hidden = self.in_proj(self.tp.enter(u))
-        if self.recompute:
-            y = checkpoint(self.activate, hidden, use_reentrant=False, preserve_rng_state=False)
+        if self.gated:
+            up, gate = split_columns(hidden, [(self.out_proj.in_features,)] * 2)
+            y = swiglu(up, gate, caster=caster_of(self.out_proj))
         else:
-            y = self.activate(hidden)
+            y = squared_relu(hidden)
         return self.tp.leave(self.out_proj(y))
-
-    def activate(self, hidden: Tensor) -> Tensor:
-        if not self.gated:
-            return squared_relu(hidden)
-        return swiglu(*split_columns(hidden, [(self.out_proj.in_features,)] * 2))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.model.fp8 import Fp8Linear, Fp8Weight
 
 
@@ -40,6 +41,12 @@ class Projection(nn.Linear):
         if self.accumulate_in_place:
             return _AccumulatingLinear.apply(x, self.weight)
         return F.linear(x, self.weight)
+
+
+def caster_of(projection: nn.Module) -> Caster | None:
+    """For the kernel that computes the input of an FP8 projection. Users may swap in any module."""
+    fp8 = projection.fp8 if isinstance(projection, Projection) else None
+    return None if fp8 is None else fp8.input_caster
 
 
 class _AccumulatingLinear(torch.autograd.Function):

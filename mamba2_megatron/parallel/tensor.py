@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.parallel.transfer import all_gather, reduce_scatter
 
 Collective = Callable[[Tensor], Tensor]
@@ -62,7 +63,7 @@ class TensorParallel:
         columns = -(-3 * self.size // 8) * 8  # rows stay aligned to 16 bytes
         extra = F.pad(terms, (3 * self.rank, columns - 3 * self.rank - 3))
         summed = self.leave(torch.cat([partial, extra], dim=-1))
-        total, all_terms = summed.split([partial.shape[-1], columns], dim=-1)
+        total, all_terms = split_columns(summed, [partial.shape[-1:], (columns,)])
         return total, all_terms.sum(-1, dtype=scalars.dtype)
 
     def embed(self, tokens: Tensor, weight: Tensor, vocab_size: int) -> Tensor:

@@ -14,6 +14,7 @@ from mamba2_megatron.config.model import ATTENTION, MAMBA, ModelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.parallel.bundle import ROW_ALIGNMENT
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.engine import Engine, TorchEngine
@@ -129,6 +130,7 @@ def _check_kernels(config: Config, device: torch.device) -> None:
             d_state=model.d_state,
             d_model=model.d_model,
             conv_width=model.d_conv,
+            row_alignment=ROW_ALIGNMENT,
             dtype=DTYPES[config.train.precision],
             device=device,
             packed=config.data.reset_at_documents,

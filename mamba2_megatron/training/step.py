@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mamba2_megatron.config.model import ATTENTION, ModelConfig
+from mamba2_megatron.config.model import ATTENTION, MAMBA, ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.fp8 import Fp8Weight
 from mamba2_megatron.model.language_model import LanguageModel
@@ -107,7 +107,7 @@ class TrainStep:
         self.stage_layers = [range(len(config.pattern))[run.start : run.stop] for run in runs]
         self.weights = self._own_weights(DTYPES[precision])
         if precision == "fp8":
-            self._use_fp8()
+            self._use_fp8(selective=recompute == "selective")
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
         self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
         self._micro_batches: list[_MicroBatch] = []
@@ -225,12 +225,13 @@ class TrainStep:
         if self.mesh.fsdp is not None:  # only sharded weights listen, and each call cuts a graph
             self._recording.on_host(partial(event, layer, then))
 
-    def _use_fp8(self) -> None:
+    def _use_fp8(self, selective: bool) -> None:
         """For the layers' projections. The embedding and the output projection stay in bf16."""
         for index, bundle in self.weights.layers.items():
+            recast = selective and self.model.config.pattern[index] == MAMBA
             for projection in self.model.layers[index].modules():
                 if isinstance(projection, Projection):
-                    projection.fp8 = Fp8Weight(projection.weight)
+                    projection.fp8 = Fp8Weight(projection.weight, recast)
                     bundle.derived.append(projection.fp8)
 
     def _own_weights(self, dtype: torch.dtype) -> Weights:

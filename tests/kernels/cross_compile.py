@@ -15,8 +15,8 @@ from triton.runtime.jit import JITFunction
 
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
-from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Fp8, quantise
-from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
+from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Caster
+from mamba2_megatron.kernels.norm import add_norm, divide_by_rms, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.kernels.ssd import ssd
 
@@ -41,7 +41,9 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
     elif op == "fp8":
         x = new(b * T, D).detach()
         for kind in PRECISE, WIDE_RANGE:
-            quantise(x, Fp8.empty_like(x, kind), torch.ones(()), backend="triton")
+            caster = Caster(kind, "cpu")
+            caster(x, backend="triton")
+            caster(gated_norm(x, x, x[0], caster=caster, backend="triton"), backend="triton")
     elif op == "elementwise":
         x, angles = new(b, T, 4, 80), torch.empty(T, 20)
         differentiate(rotary(x, angles, angles, backend="triton"))
@@ -51,6 +53,7 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
         x, weight, residual = new(b, T, D), new(D), new(b, T, D, dtype=torch.float32)
         differentiate(gated_norm(x, x, weight, backend="triton"))
         differentiate(gate_and_sum_squares(x, x, weight, backend="triton"))
+        differentiate(divide_by_rms(x, new(b, T, dtype=torch.float32), D, 1e-5, backend="triton"))
         differentiate(add_norm(residual, x, weight, dtype=x.dtype, backend="triton"))
 
 

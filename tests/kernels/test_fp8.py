@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from mamba2_megatron.kernels.fp8 import OCTAVES, PRECISE, WIDE_RANGE, Fp8, quantise
+from mamba2_megatron.kernels.fp8 import OCTAVES, PRECISE, WIDE_RANGE, Caster, accumulate
+from mamba2_megatron.kernels.norm import add_norm, gated_norm
 from tests.kernels.oracle import BACKENDS, DEVICE, HALF, randn
 
 pytestmark = [
@@ -14,9 +15,10 @@ pytestmark = [
 
 
 def restored(x, dtype, backend, guess=1.0):
-    guess = torch.tensor(guess, device=DEVICE)
-    q = quantise(x.to(HALF), Fp8.empty_like(x, dtype), guess, backend=backend)
-    assert guess == 1 / q.unit or guess.isnan()
+    caster = Caster(dtype, DEVICE)
+    caster.guess.fill_(guess)
+    q = caster(x.to(HALF), backend=backend)
+    assert caster.guess == 1 / q.unit or caster.guess.isnan()
     assert not q.transposed[:, len(x) :].float().any()
     torch.testing.assert_close(
         q.transposed[:, : len(x)].float().T, q.values.float(), rtol=0, atol=0, equal_nan=True
@@ -48,6 +50,56 @@ def test_the_guess_changes_nothing(backend, dtype, width):
     first, *others = (restored(x, dtype, backend, g) for g in (1 / unit, 0.0, 2.0**40, torch.nan))
     assert all(torch.equal(got, first[0]) and its_unit == unit for got, its_unit in others)
     assert DEVICE == "cpu" or torch.equal(first[0], want)
+
+
+class Consumer(torch.autograd.Function):
+    """Casts its gradient as an FP8 projection does, and lists it with the result."""
+
+    @staticmethod
+    def forward(ctx, x, caster, cast):
+        ctx.gradient_caster, ctx.cast = caster, cast
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        ctx.cast(dy)
+        return dy, None, None
+
+
+@pytest.mark.parametrize("producer", ["gate", "residual", "gradient"])
+def test_a_cast_inside_a_norm_equals_one_after_it(backend, dtype, producer):
+    caster, drafted = Caster(dtype, DEVICE), []
+
+    def cast(rows):
+        drafted.append(caster._drafted is not None and rows.is_set_to(caster._drafted[0]))
+        got, want = caster(rows, backend=backend), Caster(dtype, DEVICE)(rows, backend=backend)
+        assert all(torch.equal(a.float(), b.float()) for a, b in zip(got, want, strict=True))
+
+    x, residual = randn(131, 48, dtype=HALF), randn(131, 48)
+    for size in 1, 1, 100:  # a wrong guess, a right one, and a wrong one again
+        weight = torch.full((48,), size, device=DEVICE, dtype=torch.float32)
+        if producer == "gate":
+            cast(gated_norm(x, x, weight, groups=2, caster=caster, backend=backend))
+        elif producer == "residual":
+            cast(add_norm(residual, x, weight, dtype=HALF, caster=caster, backend=backend)[0])
+        else:
+            update = Consumer.apply(x.requires_grad_(), caster, cast)
+            add_norm(residual, update, weight, dtype=HALF, backend=backend)[0].backward(x.detach())
+    assert drafted == [backend == "triton"] * 3
+
+
+def test_a_draft_of_another_matrix_is_not_used(backend, dtype):
+    caster, (x, other) = Caster(dtype, DEVICE), randn(2, 5, 48, dtype=HALF)
+    want = caster(other, backend=backend).values.float()
+    gated_norm(x, x, randn(48), caster=caster, backend=backend)
+    assert torch.equal(caster(other, backend=backend).values.float(), want)
+
+
+def test_accumulating_rounds_nothing_to_16_bits(backend, dtype):
+    total, term = randn(70, 48), randn(70, 48, dtype=HALF)
+    want = total + term.float()
+    accumulate(total, term, backend=backend)
+    assert torch.equal(total, want)
 
 
 def test_zeros_stay_zeros(backend, dtype):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
+from mamba2_megatron.kernels.norm import add_norm, divide_by_rms, gate_and_sum_squares, gated_norm
 from tests.kernels.oracle import BACKENDS, DEVICE, DTYPES, assert_matches, randn
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
@@ -38,7 +38,8 @@ def test_a_group_split_in_two_with_a_delayed_division(backend, dtype):
     def delayed(x, z, weight):
         halves = zip(x.chunk(2, -1), z.chunk(2, -1), weight.chunk(2), strict=True)
         (y0, squares0), (y1, squares1) = (gate_and_sum_squares(*h, backend=backend) for h in halves)
-        return torch.cat([y0, y1], -1) * ((squares0 + squares1) / 96 + 1e-5).rsqrt()[..., None]
+        y = torch.cat([y0, y1], -1)
+        return divide_by_rms(y, squares0 + squares1, 96, 1e-5, backend=backend)
 
     inputs = dict(x=randn(2, 3, 96, dtype=dtype), z=randn(2, 3, 96, dtype=dtype), weight=randn(96))
     assert_matches(delayed, gated_oracle, inputs, dtype)
@@ -56,6 +57,35 @@ def test_add_norm(backend, dtype, has_update):
     ours = partial(add_norm, dtype=dtype, backend=backend)
     assert [t.dtype for t in ours(**inputs)] == [dtype, torch.float32]
     assert_matches(ours, add_oracle, inputs, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("small", [0.0, -1e-30, 1e-12, 1e-6])
+@pytest.mark.parametrize("which", ["z", "weight", "both"])
+def test_the_gradient_of_a_zero_gate_or_weight(backend, dtype, small, which):
+    """The backward pass divides the output by both."""
+    x, z, weight = randn(6, 64, dtype=dtype), randn(6, 64, dtype=dtype), randn(64)
+    if which != "weight":
+        z[:, ::2] = small
+    if which != "z":
+        weight[::4] = small
+    inputs = dict(x=x, z=z, weight=weight)
+    assert_matches(partial(gated_norm, backend=backend), gated_oracle, inputs, dtype)
+    assert_matches(
+        lambda x, weight: add_norm(x, None, weight, dtype=dtype, backend=backend)[0],
+        lambda x, weight: F.rms_norm(x, (64,), weight, 1e-5),
+        dict(x=x.float(), weight=weight),
+        dtype,
+    )
+
+
+def test_triton_keeps_no_input_but_the_gate(backend):
+    x, z, weight, kept = *(randn(4, 64).requires_grad_() for _ in range(2)), randn(64), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        y = gated_norm(x, z, weight, backend="triton")
+        u, _ = add_norm(x, z, weight, dtype=x.dtype, backend="triton")
+    large = {t.data_ptr() for t in kept if t.numel() == x.numel()}
+    assert large == {t.data_ptr() for t in (y, z, u)}
 
 
 def test_groups_must_divide_the_width(backend):

@@ -7,7 +7,8 @@ from tests.kernels.oracle import DEVICE, HALF
 
 pytestmark = pytest.mark.slow
 
-SIZES = dict(heads=2, head_dim=64, groups=1, d_state=128, d_model=64, conv_width=4, device=DEVICE)
+SIZES = dict(heads=2, head_dim=64, groups=1, d_state=128, d_model=64, conv_width=4)
+SIZES |= dict(row_alignment=64, device=DEVICE)
 
 
 def test_sound_kernels_pass_and_leave_the_seed_alone():
@@ -22,9 +23,9 @@ def test_one_wrong_tile_in_the_backward_pass_is_caught(monkeypatch):
     right = autograd.score_grads
 
     def wrong(*arguments):
-        d_scores = right(*arguments)
-        d_scores[:, 1::3] = 0
-        return d_scores
+        d_scores, inner_sums = right(*arguments)
+        d_scores[..., :64, 64:] = 0
+        return d_scores, inner_sums
 
     monkeypatch.setattr(autograd, "score_grads", wrong)
     with pytest.raises(UserError, match="ssd is wrong on this machine: the gradient of B"):
@@ -38,8 +39,8 @@ def test_a_wrong_fp8_copy_is_caught(monkeypatch):
     check_fp8([144], DEVICE)
     right = stages.quantise_pass
 
-    def wrong(x, guess, values, transposed, *rest):
-        right(x, guess, values, transposed, *rest)
+    def wrong(x, guess, record, values, transposed, *rest):
+        right(x, guess, record, values, transposed, *rest)
         transposed.view(torch.uint8)[1::4] = 0
 
     monkeypatch.setattr(stages, "quantise_pass", wrong)

@@ -6,9 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
+from mamba2_megatron.kernels.fp8 import Caster
 
 
-def swiglu(up: Tensor, gate: Tensor, *, backend: Backend | None = None) -> Tensor:
+def swiglu(
+    up: Tensor, gate: Tensor, *, caster: Caster | None = None, backend: Backend | None = None
+) -> Tensor:
     """`up * SiLU(gate)`, both (..., D)."""
     check_shapes("swiglu", gate=(gate, up.shape))
     if use_triton("swiglu", backend, up):
@@ -16,7 +19,7 @@ def swiglu(up: Tensor, gate: Tensor, *, backend: Backend | None = None) -> Tenso
 
         # The gated norm with no norm. Its groups are then only tiles, best a power of two wide.
         tiles = up.shape[-1] // math.gcd(up.shape[-1], 2048)
-        return Gate.apply(up, gate, None, tiles, None, False)[0]
+        return Gate.apply(up, gate, None, tiles, None, caster)[0]
     return up * F.silu(gate)
 
 

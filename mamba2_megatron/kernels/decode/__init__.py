@@ -82,6 +82,6 @@ def normed_projection(
         decode_projection(x, update, norm_weight, matrix, y, total, eps)
     else:
         normalised = matrix.new_empty(b, K)
-        norm_forward(x, None, update, norm_weight, normalised, total, None, groups, eps)
+        norm_forward(x, None, update, norm_weight, normalised, total, None, [], groups, eps)
         y = F.linear(normalised, matrix)
     return y, x if total is None else total

@@ -4,6 +4,7 @@ The scale is the largest power of 4 (of 16, for gradients) under which nothing o
 from the matrix alone, so there is no history to save or to go stale. As it moves only exponents,
 how a value rounds does not depend on which others share its micro-batch or rank. And as its steps
 are coarse it seldom changes, so a kernel can cast with the last one while it finds the new one.
+That kernel is the one which computes the matrix, where it can be.
 """
 
 from typing import NamedTuple
@@ -35,26 +36,58 @@ class Fp8(NamedTuple):
         )
 
 
-def quantise(x: Tensor, out: Fp8, guess: Tensor, *, backend: Backend | None = None) -> Fp8:
-    """Fill and return `out`. A value that is not finite stays so.
+class Caster:
+    """Casts one operand of one matmul, call after call. No result depends on an earlier one."""
 
-    `guess` is an fp32 scalar, which is set to the scale. A right one saves a pass, and no more.
-    """
-    octaves = OCTAVES[out.values.dtype]
-    if use_triton("quantise", backend, x):
-        from mamba2_megatron.kernels.fp8.stages import quantise_pass
+    def __init__(self, dtype: torch.dtype, device: torch.device | str) -> None:
+        self.dtype = dtype
+        self.guess = torch.ones((), device=device)  # the last scale. A right one saves a pass.
+        self._drafted: tuple[Tensor, Tensor, Tensor] | None = None
 
-        quantise_pass(x.contiguous(), guess, out.values, out.transposed, out.unit, octaves)
+    def draft(self, x: Tensor) -> list[Tensor]:
+        """What the kernel that is about to fill `x` (M, K) needs for `stages.write_draft`."""
+        values, record = torch.empty_like(x, dtype=self.dtype), self.guess.new_zeros(2)
+        self._drafted = x.detach(), values, record
+        return [values, self.guess, record]
+
+    def __call__(self, x: Tensor, out: Fp8 | None = None, *, backend: Backend | None = None) -> Fp8:
+        """A value that is not finite stays so. `x` must not have changed since its `draft`."""
+        drafted, self._drafted = self._drafted, None
+        out, octaves = out or Fp8.empty_like(x, self.dtype), OCTAVES[self.dtype]
+        if use_triton("quantise", backend, x):
+            from mamba2_megatron.kernels.fp8.stages import quantise_pass
+
+            record = None
+            if drafted is not None and x.is_set_to(drafted[0]):
+                out, record = out._replace(values=drafted[1]), drafted[2]
+            quantise_pass(x.contiguous(), self.guess, record, *out, octaves)
+            return out
+        room = torch.finfo(self.dtype).max / x.abs().max().float().clamp(min=1e-30)
+        scale = self.guess.copy_(((room.double().log2() / octaves).floor() * octaves).exp2())
+        scaled = x.float() * scale
+        out.values.copy_(scaled)
+        out.transposed.copy_(torch.nn.functional.pad(scaled.T, (0, -len(x) % ALIGNMENT)))
+        out.unit.copy_(1 / scale)
         return out
-    room = torch.finfo(out.values.dtype).max / x.abs().max().float().clamp(min=1e-30)
-    scale = guess.copy_(((room.double().log2() / octaves).floor() * octaves).exp2())
-    scaled = x.float() * scale
-    out.values.copy_(scaled)
-    out.transposed.copy_(torch.nn.functional.pad(scaled.T, (0, -len(x) % ALIGNMENT)))
-    out.unit.copy_(1 / scale)
-    return out
 
 
-def product(a: Tensor, a_unit: Tensor, b: Tensor, b_unit: Tensor, dtype: torch.dtype) -> Tensor:
-    """`a @ b.T`, summed in fp32."""
-    return torch._scaled_mm(a, b.T, a_unit, b_unit, out_dtype=dtype)
+def gradient_caster_of(t: Tensor) -> Caster | None:
+    """What will cast the gradient of `t`, if `t` came straight from an FP8 projection."""
+    return None if torch.compiler.is_compiling() else getattr(t.grad_fn, "gradient_caster", None)
+
+
+def product(
+    a: Tensor, a_unit: Tensor, b: Tensor, b_unit: Tensor, dtype: torch.dtype, short: bool = False
+) -> Tensor:
+    """`a @ b.T`, summed in fp32. A `short` sum may stay in the tensor cores' narrower registers."""
+    return torch._scaled_mm(a, b.T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=short)
+
+
+def accumulate(total: Tensor, term: Tensor, *, backend: Backend | None = None) -> None:
+    """`total += term`, both contiguous. torch's own is slow when their dtypes differ."""
+    if use_triton("accumulate", backend, total):
+        from mamba2_megatron.kernels.fp8.stages import accumulate_pass
+
+        accumulate_pass(total.view(-1), term.view(-1))
+    else:
+        total += term

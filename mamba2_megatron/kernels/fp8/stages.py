@@ -1,30 +1,72 @@
-"""Quantising in Triton: one pass that guesses the scale, and a second only if it guessed wrong."""
+"""Quantising in Triton: a draft with a guessed scale, then a pass that settles it.
+
+A draft is (values, guess, record). The record gets the largest magnitude and the scale that was
+tried. Another kernel may write the draft of its own output, which leaves only the transpose to do.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
-from mamba2_megatron.kernels.launch import ceil_div, empty, launcher
+from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer, Pointers
+from mamba2_megatron.kernels.launch import ceil_div, launcher
 
 TILE, MOST_PROGRAMS = 128, 1024
+BLOCK = 2048
 
 
 @launcher("guess", "values", "transposed", "unit")
 def quantise_pass(
-    x: Tensor, guess: Tensor, values: Tensor, transposed: Tensor, unit: Tensor, octaves: int
+    x: Tensor,
+    guess: Tensor,
+    record: Tensor | None,
+    values: Tensor,
+    transposed: Tensor,
+    unit: Tensor,
+    octaves: int,
 ) -> None:
+    """Given a `record`, `values` is a draft already."""
     if x.element_size() != 2:  # Triton 3.6 miscompiles the transposed copy of fp32 on Hopper
         raise ValueError(f"quantise: the Triton backend takes 16-bit floats, not {x.dtype}")
-    M, K = x.shape
-    programs = min(MOST_PROGRAMS, ceil_div(M, TILE) * ceil_div(K, TILE))
-    largest = empty(x, MOST_PROGRAMS + 1)  # for each program; then the scale that was tried
-    for checking in False, True:
-        _quantise[(programs,)](
-            x, guess, largest, values, transposed, unit, M, transposed.shape[1],
-            K, torch.finfo(values.dtype).max, octaves, checking, TILE, MOST_PROGRAMS, num_warps=8,
-        )  # fmt: skip
+    (M, K), padded_M, drafted = x.shape, transposed.shape[1], record is not None
+    grid = (min(MOST_PROGRAMS, ceil_div(M, TILE) * ceil_div(K, TILE)),)
+    draft = values, guess, guess.new_zeros(2) if record is None else record
+    if not drafted:
+        _draft[grid](x, draft, transposed, M, padded_M, K, TILE, num_warps=8)
+    limit = torch.finfo(values.dtype).max
+    _settle[grid](
+        x, draft, transposed, unit, M, padded_M, K, limit, octaves, drafted, TILE, num_warps=8
+    )
+
+
+@launcher("total")
+def accumulate_pass(total: Tensor, term: Tensor) -> None:
+    _accumulate[(ceil_div(len(total), BLOCK),)](total, term, len(total), BLOCK)
+
+
+@triton.jit
+def write_draft(draft: Pointers, at: Block, x: Block, mask: Block) -> Block:
+    """Returns the magnitudes, whose largest the program must then report."""
+    Values, Guess, _ = draft
+    x = x.to(tl.float32)
+    tl.store(Values + at, (x * tl.load(Guess)).to(Values.dtype.element_ty), mask)
+    return tl.abs(x)
+
+
+@triton.jit
+def report_largest(draft: Pointers, largest: Float) -> None:
+    _, Guess, Record = draft
+    tl.atomic_max(Record, largest, sem="relaxed")  # a maximum is the same in any order
+    if tl.program_id(0) == 0:
+        tl.store(Record + 1, tl.load(Guess))  # for `_settle`, which overwrites the guess
+
+
+@triton.jit
+def _tile(tile: Int, K: tl.constexpr, TILE: tl.constexpr) -> tuple[Block, Block]:
+    m = tl.cast(tile // tl.cdiv(K, TILE), tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    k = tl.cast(tile % tl.cdiv(K, TILE), tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    return m, k
 
 
 @triton.jit
@@ -33,11 +75,9 @@ def _write(
     K: tl.constexpr, TILE: tl.constexpr,
 ) -> Block:  # fmt: skip
     """Cast this program's tiles, and return their largest magnitude."""
-    across: tl.constexpr = (K + TILE - 1) // TILE
     largest = tl.zeros((TILE,), tl.float32)
-    for tile in range(tl.program_id(0), tl.cdiv(M, TILE) * across, tl.num_programs(0)):
-        m = tl.cast(tile // across, tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-        k = tl.cast(tile % across, tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    for tile in range(tl.program_id(0), tl.cdiv(M, TILE) * tl.cdiv(K, TILE), tl.num_programs(0)):
+        m, k = _tile(tile, K, TILE)
         x = tl.load(X + m * K + k, (m < M) & (k < K), 0.0).to(tl.float32)
         largest = tl.maximum(largest, tl.max(tl.abs(x), 1))
         x = (x * scale).to(Values.dtype.element_ty)
@@ -47,27 +87,40 @@ def _write(
 
 
 @triton.jit(do_not_specialize=["M"])
-def _quantise(
-    X: Pointer, Guess: Pointer, Largest: Pointer, Values: Pointer, Transposed: Pointer,
-    Unit: Pointer, M: Int, padded_M: Int, K: tl.constexpr, LIMIT: tl.constexpr,
-    OCTAVES: tl.constexpr, CHECKING: tl.constexpr, TILE: tl.constexpr, PROGRAMS: tl.constexpr,
+def _draft(
+    X: Pointer, draft: Pointers, Transposed: Pointer, M: Int, padded_M: Int, K: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    program = tl.program_id(0)
-    if not CHECKING:
-        scale = tl.load(Guess)
-        largest = _write(X, Values, Transposed, scale, M, padded_M, K, TILE)
-        tl.store(Largest + program, largest)
-        if program == 0:
-            tl.store(Largest + PROGRAMS, scale)  # for the check, which overwrites the guess
-    else:
-        share = tl.arange(0, PROGRAMS)
-        largest = tl.max(tl.load(Largest + share, share < tl.num_programs(0), 0.0))
-        room = tl.div_rn(tl.full((), LIMIT, tl.float32), tl.maximum(largest, 1e-30))
-        # The exponent field is offset by 127. It is zero for no room, which makes every value NaN.
-        exponent = tl.maximum((((room.to(tl.int32, bitcast=True) >> 23) + 1) & -OCTAVES) - 1, 0)
-        scale = (exponent << 23).to(tl.float32, bitcast=True)
-        if scale != tl.load(Largest + PROGRAMS):
-            _write(X, Values, Transposed, scale, M, padded_M, K, TILE)
-        if program == 0:
-            tl.store(Guess, scale)
-            tl.store(Unit, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
+    Values, Guess, _ = draft
+    report_largest(draft, _write(X, Values, Transposed, tl.load(Guess), M, padded_M, K, TILE))
+
+
+@triton.jit(do_not_specialize=["M"])
+def _settle(
+    X: Pointer, draft: Pointers, Transposed: Pointer, Unit: Pointer, M: Int, padded_M: Int,
+    K: tl.constexpr, LIMIT: tl.constexpr, OCTAVES: tl.constexpr, TRANSPOSE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    Values, Guess, Record = draft
+    room = tl.div_rn(tl.full((), LIMIT, tl.float32), tl.maximum(tl.load(Record), 1e-30))
+    # The exponent field is offset by 127. It is zero for no room, which makes every value NaN.
+    exponent = tl.maximum((((room.to(tl.int32, bitcast=True) >> 23) + 1) & -OCTAVES) - 1, 0)
+    scale = (exponent << 23).to(tl.float32, bitcast=True)
+    if scale != tl.load(Record + 1):
+        _write(X, Values, Transposed, scale, M, padded_M, K, TILE)
+    elif TRANSPOSE:
+        tiles = tl.cdiv(M, TILE) * tl.cdiv(K, TILE)
+        for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+            m, k = _tile(tile, K, TILE)
+            values = tl.load(Values + m * K + k, (m < M) & (k < K), 0.0)
+            tl.store(Transposed + k * padded_M + m, values, (m < padded_M) & (k < K))
+    if tl.program_id(0) == 0:
+        tl.store(Guess, scale)
+        tl.store(Unit, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
+
+
+@triton.jit
+def _accumulate(Total: Pointer, Term: Pointer, size: Int, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(Total + at, at < size) + tl.load(Term + at, at < size).to(tl.float32)
+    tl.store(Total + at, total, at < size)

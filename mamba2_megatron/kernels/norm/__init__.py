@@ -1,9 +1,13 @@
-"""The RMS norms: gated inside the mixer, and fused with the residual add between layers."""
+"""The RMS norms: gated inside the mixer, and fused with the residual add between layers.
+
+A `caster` is that of the FP8 projection which takes the result. Triton then does its cast too.
+"""
 
 import torch
 from torch import Tensor
 
 from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
+from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.norm import reference
 
 
@@ -14,6 +18,7 @@ def gated_norm(
     *,
     groups: int = 1,
     eps: float = 1e-5,
+    caster: Caster | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """Normalise `x * SiLU(z)` within each group of channels. x, z (..., D); weight (D,)."""
@@ -23,12 +28,17 @@ def gated_norm(
     if use_triton("gated_norm", backend, x):
         from mamba2_megatron.kernels.norm.autograd import Gate
 
-        return Gate.apply(x, z, weight, groups, eps, False)[0]
+        return Gate.apply(x, z, weight, groups, eps, caster)[0]
     return reference.gated_norm(x, z, weight, groups, eps)
 
 
 def gate_and_sum_squares(
-    x: Tensor, z: Tensor, weight: Tensor, *, backend: Backend | None = None
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    *,
+    caster: Caster | None = None,
+    backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gated norm short of its division, for a group that is split among ranks.
 
@@ -38,8 +48,21 @@ def gate_and_sum_squares(
     if use_triton("gated_norm", backend, x):
         from mamba2_megatron.kernels.norm.autograd import Gate
 
-        return Gate.apply(x, z, weight, 1, None, True)
+        y, squares = Gate.apply(x, z, weight, 1, None, caster)
+        return y, squares.squeeze(-1)
     return reference.gate_and_sum_squares(x, z, weight)
+
+
+def divide_by_rms(
+    x: Tensor, squares: Tensor, width: int, eps: float, *, backend: Backend | None = None
+) -> Tensor:
+    """That division: of x (..., D) by the root of the mean of `width` summed `squares` (...)."""
+    check_shapes("divide_by_rms", squares=(squares, x.shape[:-1]))
+    if use_triton("divide_by_rms", backend, x):
+        from mamba2_megatron.kernels.norm.division import Divide
+
+        return Divide.apply(x, squares, width, eps)
+    return (x * (squares / width + eps).rsqrt()[..., None]).to(x.dtype)
 
 
 def add_norm(
@@ -49,6 +72,7 @@ def add_norm(
     *,
     dtype: torch.dtype,
     eps: float = 1e-5,
+    caster: Caster | None = None,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Add the last layer's `update` to the fp32 `residual` (..., D), and normalise the sum.
@@ -59,6 +83,6 @@ def add_norm(
     if use_triton("add_norm", backend, residual):
         from mamba2_megatron.kernels.norm.autograd import AddNorm
 
-        normalised, total = AddNorm.apply(residual, update, weight, eps, dtype)
+        normalised, total = AddNorm.apply(residual, update, weight, eps, dtype, caster)
         return normalised, residual if total is None else total
     return reference.add_norm(residual, update, weight, eps, dtype)

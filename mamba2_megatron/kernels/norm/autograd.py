@@ -7,20 +7,34 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
+from mamba2_megatron.kernels.fp8 import Caster, gradient_caster_of
 from mamba2_megatron.kernels.launch import empty
-from mamba2_megatron.kernels.norm.stages import backward_programs, norm_backward, norm_forward
-
-
-def _rows(t: Tensor) -> Tensor:
-    return t.reshape(-1, t.shape[-1])
+from mamba2_megatron.kernels.norm.stages import (
+    backward_programs,
+    by_rows,
+    norm_backward,
+    norm_forward,
+)
 
 
 def _weight_shares(x: Tensor, groups: int) -> Tensor:
     return empty(x, backward_programs(len(x), groups), x.shape[1])
 
 
+def _gives_back_its_input(y: Tensor, weight: Tensor | None) -> bool:
+    """fp16 lacks the range. With no weight, the input is half of a tensor that is kept anyway."""
+    return weight is not None and y.dtype != torch.float16
+
+
+def _draft(caster: Caster | None, t: Tensor | None) -> list[Tensor]:
+    return [] if caster is None or t is None else caster.draft(by_rows(t))
+
+
 class Gate(torch.autograd.Function):
-    """`x * SiLU(z)`, then the division if there is an `eps`, then the weight if there is one."""
+    """`x * SiLU(z)`, then the division if there is an `eps`, then the weight if there is one.
+
+    With a weight but no `eps`, the sum of squares is a second output.
+    """
 
     @staticmethod
     def forward(
@@ -30,26 +44,30 @@ class Gate(torch.autograd.Function):
         weight: Tensor | None,
         groups: int,
         eps: float | None,
-        want_squares: bool,
+        caster: Caster | None,
     ) -> tuple[Tensor, Tensor | None]:
-        y, squares = x.new_empty(x.shape), empty(x, *x.shape[:-1]) if want_squares else None
-        weight = None if weight is None else weight.contiguous()
-        norm_forward(_rows(x), _rows(z), None, weight, y, None, squares, groups, eps)
-        ctx.save_for_backward(x, z, weight)
-        ctx.settings = groups, eps
+        y, squares = x.new_empty(x.shape), None
+        if weight is not None:
+            weight, squares = weight.contiguous(), empty(x, *x.shape[:-1], groups)
+        norm_forward(
+            by_rows(x), by_rows(z), None, weight, y, None, squares, _draft(caster, y), groups, eps
+        )
+        from_output = _gives_back_its_input(y, weight)
+        ctx.save_for_backward(y if from_output else x, z, weight, None if eps is None else squares)
+        ctx.settings = groups, eps, from_output
         ctx.slots_of_inputs = slot_of(x), slot_of(z)
-        return y, squares
+        return y, squares if eps is None else None
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_squares: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, z, weight), (groups, eps) = ctx.saved_tensors, ctx.settings
-        dx, dz = map(new_gradient, ctx.slots_of_inputs, (x, z))
-        shares = None if weight is None else _weight_shares(_rows(x), groups)
+        (kept, z, weight, squares), (groups, eps, from_output) = ctx.saved_tensors, ctx.settings
+        dx, dz = map(new_gradient, ctx.slots_of_inputs, (kept, z))
+        shares = None if weight is None else _weight_shares(by_rows(kept), groups)
         d_squares = None if d_squares is None else d_squares.contiguous()
         norm_backward(
-            _rows(x), _rows(z), weight, _rows(dy), None, d_squares,
-            _rows(dx), _rows(dz), None, shares, groups, eps,
+            by_rows(kept), by_rows(z), weight, squares, by_rows(dy), None, d_squares,
+            by_rows(dx), by_rows(dz), None, shares, [], groups, eps, from_output,
         )  # fmt: skip
         return dx, dz, None if shares is None else shares.sum(0), None, None, None
 
@@ -65,36 +83,35 @@ class AddNorm(torch.autograd.Function):
         weight: Tensor,
         eps: float,
         dtype: torch.dtype,
+        caster: Caster | None,
     ) -> tuple[Tensor, Tensor | None]:
         y, weight = residual.new_empty(residual.shape, dtype=dtype), weight.contiguous()
         total = None if update is None else residual.new_empty(residual.shape)
-        update = None if update is None else _rows(update)
-        norm_forward(_rows(residual), None, update, weight, y, total, None, 1, eps)
-        ctx.save_for_backward(residual if total is None else total, weight)
-        ctx.settings = eps, None if update is None else update.dtype
+        squares, rows = empty(y, *y.shape[:-1]), None if update is None else by_rows(update)
+        norm_forward(
+            by_rows(residual), None, rows, weight, y, total, squares, _draft(caster, y), 1, eps
+        )
+        from_output = _gives_back_its_input(y, weight)
+        kept = y if from_output else residual if total is None else total
+        ctx.save_for_backward(kept, weight, squares)
+        ctx.settings = eps, from_output, residual.dtype, None if update is None else update.dtype
+        ctx.update_caster = None if update is None else gradient_caster_of(update)
         return y, total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
-        (total, weight), (eps, update_dtype) = ctx.saved_tensors, ctx.settings
-        d_residual, total = total.new_empty(total.shape), _rows(total)
-        d_update = (
-            None if update_dtype is None else torch.empty_like(d_residual, dtype=update_dtype)
+        kept, weight, squares = ctx.saved_tensors
+        eps, from_output, *dtypes = ctx.settings
+        d_residual = kept.new_empty(kept.shape, dtype=dtypes[0])
+        d_update = None if dtypes[1] is None else kept.new_empty(kept.shape, dtype=dtypes[1])
+        d_total, shares = (
+            None if d_total is None else by_rows(d_total),
+            _weight_shares(by_rows(kept), 1),
         )
-        d_total, shares = None if d_total is None else _rows(d_total), _weight_shares(total, 1)
         norm_backward(
-            total,
-            None,
-            weight,
-            _rows(dy),
-            d_total,
-            None,
-            _rows(d_residual),
-            None,
-            d_update,
-            shares,
-            1,
-            eps,
-        )
-        return d_residual, d_update, shares.sum(0), None, None
+            by_rows(kept), None, weight, squares, by_rows(dy), d_total, None,
+            by_rows(d_residual), None, d_update, shares, _draft(ctx.update_caster, d_update),
+            1, eps, from_output,
+        )  # fmt: skip
+        return d_residual, d_update, shares.sum(0), None, None, None

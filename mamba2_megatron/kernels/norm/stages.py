@@ -2,17 +2,22 @@
 
 The value that is normalised is `x * SiLU(z)` or `x + update`. An absent tensor is passed as None,
 and its code is compiled out. All tensors are (rows, D), and a program takes one group of channels.
+
+The backward pass can work from the output, which the next matmul keeps anyway, so that no input is
+kept but z. It then divides by the weight and by z, so both passes move their zeros to `TINY`.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
+from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer, Pointers
+from mamba2_megatron.kernels.fp8.stages import report_largest, write_draft
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
-from mamba2_megatron.kernels.primitives import sigmoid
+from mamba2_megatron.kernels.primitives import reciprocal, sigmoid
 
 WIDEST_GROUP = 32768
+TINY = tl.constexpr(2.0**-40)
 
 
 def _tile(width: int) -> tuple[int, int, int]:
@@ -24,7 +29,11 @@ def _tile(width: int) -> tuple[int, int, int]:
     return rows, columns, min(16, rows * columns // 512)
 
 
-def _strided(t: Tensor | None) -> tuple[Tensor | None, int]:
+def by_rows(t: Tensor) -> Tensor:
+    return t.reshape(-1, t.shape[-1])
+
+
+def strided(t: Tensor | None) -> tuple[Tensor | None, int]:
     """`t`, or a copy with adjacent channels, and its row stride."""
     if t is None:
         return None, 0
@@ -37,7 +46,7 @@ def backward_programs(rows: int, groups: int) -> int:
     return min(rows, ceil_div(FULL_GRID, groups))
 
 
-@launcher("y", "total", "squares")
+@launcher("y", "total", "squares", "draft")
 def norm_forward(
     x: Tensor,
     z: Tensor | None,
@@ -46,23 +55,28 @@ def norm_forward(
     y: Tensor,
     total: Tensor | None,
     squares: Tensor | None,
+    draft: list[Tensor],
     groups: int,
     eps: float | None,
 ) -> None:
-    """`total` gets `x + update`, and `squares` the sum of squares. No `eps` means no division."""
+    """`total` gets `x + update`, `squares` each group's sum of squares, and `draft` y in FP8.
+
+    No `eps` means no division.
+    """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
     _forward[(ceil_div(rows, tile_rows) * groups,)](
-        *_strided(x), *_strided(z), *_strided(update), weight, y, total, squares, rows, eps,
-        groups, width, tile_rows, columns, num_warps=warps,
+        *strided(x), *strided(z), *strided(update), weight, y, total, squares,
+        tuple(draft) or None, rows, eps, groups, width, tile_rows, columns, num_warps=warps,
     )  # fmt: skip
 
 
-@launcher("dx", "dz", "d_update", "d_weight")
+@launcher("dx", "dz", "d_update", "d_weight", "draft")
 def norm_backward(
     x: Tensor,
     z: Tensor | None,
     weight: Tensor | None,
+    squares: Tensor | None,
     dy: Tensor,
     d_total: Tensor | None,
     d_squares: Tensor | None,
@@ -70,18 +84,23 @@ def norm_backward(
     dz: Tensor | None,
     d_update: Tensor | None,
     d_weight: Tensor | None,
+    draft: list[Tensor],
     groups: int,
     eps: float | None,
+    from_output: bool,
 ) -> None:
-    """With no gate, `x` is the forward pass's `total`."""
+    """`x` is the forward pass's `y` if `from_output`, or else its `x` or `total`.
+
+    `draft` gets `d_update` in FP8.
+    """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
     programs = backward_programs(rows, groups)
     stages = 3 if columns * x.element_size() <= 16384 else 1  # while shared memory holds the rows
     _backward[(programs * groups,)](
-        *_strided(x), *_strided(z), *_strided(dy), *_strided(d_total), weight, d_squares,
-        *_strided(dx), *_strided(dz), d_update, d_weight, rows, programs, eps,
-        groups, width, tile_rows, columns, stages, num_warps=warps,
+        *strided(x), *strided(z), *strided(dy), *strided(d_total), weight, squares, d_squares,
+        *strided(dx), *strided(dz), d_update, d_weight, tuple(draft) or None, rows, programs, eps,
+        from_output, groups, width, tile_rows, columns, stages, num_warps=warps,
     )  # fmt: skip
 
 
@@ -90,12 +109,17 @@ def _load(Source: Pointer, STRIDE: tl.constexpr, row: Block, channel: Block, mas
     return tl.load(Source + row * STRIDE + channel, mask, 0.0).to(tl.float32)
 
 
+@triton.jit
+def _nonzero(value: Block) -> Block:
+    return tl.where(tl.abs(value) < TINY, TINY, value)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
     X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Update: Pointer,
     UPDATE_STRIDE: tl.constexpr, Weight: Pointer, Y: Pointer, Total: Pointer, Squares: Pointer,
-    rows: Int, eps: Float, GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    draft: Pointers, rows: Int, eps: Float, GROUPS: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     group, column = tl.program_id(0) % GROUPS, tl.arange(0, COLUMNS)[None, :]
     row = (tl.program_id(0) // GROUPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -105,64 +129,80 @@ def _forward(
     value = _load(X, X_STRIDE, row, channel, mask)
     if Z is not None:
         z = _load(Z, Z_STRIDE, row, channel, mask)
+        z = z if Weight is None else _nonzero(z)
         value *= z * sigmoid(z)
     if Update is not None:
         value += _load(Update, UPDATE_STRIDE, row, channel, mask)
         tl.store(Total + at, value, mask)
     squares = tl.sum(value * value, 1, keep_dims=True)
     if Squares is not None:
-        tl.store(Squares + row, squares, row < rows)
+        tl.store(Squares + row * GROUPS + group, squares, row < rows)
     if eps is not None:
         value *= tl.rsqrt(squares / WIDTH + eps)
     if Weight is not None:
-        value *= tl.load(Weight + channel, column < WIDTH, 0.0)
+        value *= _nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
+    value = value.to(Y.dtype.element_ty)
     tl.store(Y + at, value, mask)
+    if draft is not None:
+        report_largest(draft, tl.max(write_draft(draft, at, value, mask)))
 
 
 @triton.jit(do_not_specialize=["rows", "programs"])
 def _backward(
     X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Dy: Pointer,
     DY_STRIDE: tl.constexpr, DTotal: Pointer, D_TOTAL_STRIDE: tl.constexpr, Weight: Pointer,
-    DSquares: Pointer, Dx: Pointer, DX_STRIDE: tl.constexpr, Dz: Pointer, DZ_STRIDE: tl.constexpr,
-    DUpdate: Pointer, DWeight: Pointer, rows: Int, programs: Int, eps: Float, GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    Squares: Pointer, DSquares: Pointer, Dx: Pointer, DX_STRIDE: tl.constexpr, Dz: Pointer,
+    DZ_STRIDE: tl.constexpr, DUpdate: Pointer, DWeight: Pointer, draft: Pointers, rows: Int,
+    programs: Int, eps: Float, FROM_OUTPUT: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     program, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
     column = tl.arange(0, COLUMNS)[None, :]
-    channel = group * WIDTH + column
-    weight = 1.0 if Weight is None else tl.load(Weight + channel, column < WIDTH, 0.0)
-    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    channel, weight = group * WIDTH + column, 1.0
+    if Weight is not None:
+        weight = _nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
+    inverse_weight = 1 / weight
+    d_weight, largest = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
 
     for first in tl.range(program * ROWS, rows, programs * ROWS, num_stages=STAGES):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         mask, at = (row < rows) & (column < WIDTH), row * (GROUPS * WIDTH) + channel
         x, dy = _load(X, X_STRIDE, row, channel, mask), _load(Dy, DY_STRIDE, row, channel, mask)
-        value = x
+        scale = 1.0
+        if eps is not None:
+            scale = tl.rsqrt(tl.load(Squares + row * GROUPS + group, row < rows, 1.0) / WIDTH + eps)
+
+        # `value` is the output short of its weight, and `by_z` its slope at a fixed scale.
+        value = x * (inverse_weight if FROM_OUTPUT else scale)
         if Z is not None:
             z = _load(Z, Z_STRIDE, row, channel, mask)
+            z = z if Weight is None else _nonzero(z)
             s = sigmoid(z)
-            gate, by_z = z * s, x * s * (1 + z * (1 - s))
-            value = x * gate
+            by_z = value * (reciprocal(z) + (1 - s) if FROM_OUTPUT else s * (1 + z * (1 - s)))
+            value = value if FROM_OUTPUT else value * z * s
 
+        d_weight += dy * value
         d_value = dy * weight
         if eps is not None:
-            scale = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / WIDTH + eps)
-            along = tl.sum(d_value * value, 1, keep_dims=True) / WIDTH
-            d_value = (d_value - value * (along * scale * scale)) * scale
-            dy *= scale
-        d_weight += dy * value
+            d_value -= value * (tl.sum(d_value * value, 1, keep_dims=True) / WIDTH)
         if DSquares is not None:
             d_value += 2 * value * tl.load(DSquares + row, row < rows, 0.0)
-        if DTotal is not None:
-            d_value += _load(DTotal, D_TOTAL_STRIDE, row, channel, mask)
 
+        dx = d_value * scale
         if Z is not None:
             tl.store(Dz + row * DZ_STRIDE + channel, d_value * by_z, mask)
-            d_value *= gate
-        tl.store(Dx + row * DX_STRIDE + channel, d_value, mask)
+            dx *= z * s
+        if DTotal is not None:
+            dx += _load(DTotal, D_TOTAL_STRIDE, row, channel, mask)
+        tl.store(Dx + row * DX_STRIDE + channel, dx, mask)
         if DUpdate is not None:
-            tl.store(DUpdate + at, d_value, mask)
+            d_update = dx.to(DUpdate.dtype.element_ty)
+            tl.store(DUpdate + at, d_update, mask)
+            if draft is not None:
+                largest = tl.maximum(largest, write_draft(draft, at, d_update, mask))
 
     if Weight is not None:
         share = tl.sum(d_weight, 0, keep_dims=True)
         tl.store(DWeight + program * (GROUPS * WIDTH) + channel, share, column < WIDTH)
+    if draft is not None:
+        report_largest(draft, tl.max(largest))

@@ -1,0 +1,69 @@
+"""The division of an RMS norm, delayed until its squares have been summed over the ranks."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mamba2_megatron.kernels.annotations import Float, Pointer
+from mamba2_megatron.kernels.columns import new_gradient, slot_of
+from mamba2_megatron.kernels.launch import launcher
+from mamba2_megatron.kernels.norm.stages import by_rows, strided
+
+BLOCK = 1024
+
+
+class Divide(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, squares: Tensor, width: int, eps: float) -> Tensor:
+        y, squares = x.new_empty(x.shape), squares.contiguous()
+        divide_pass(by_rows(x), squares, None, by_rows(y), None, width, eps)
+        ctx.save_for_backward(x, squares)
+        ctx.settings = width, eps, slot_of(x)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (x, squares), (width, eps, slot) = ctx.saved_tensors, ctx.settings
+        dx, d_squares = new_gradient(slot, x), torch.empty_like(squares)
+        divide_pass(by_rows(dy), squares, by_rows(x), by_rows(dx), d_squares, width, eps)
+        return dx, d_squares, None, None
+
+
+@launcher("out", "d_squares")
+def divide_pass(
+    values: Tensor,
+    squares: Tensor,
+    x: Tensor | None,
+    out: Tensor,
+    d_squares: Tensor | None,
+    width: int,
+    eps: float,
+) -> None:
+    """Forward, the `values` are x. Backward they are dy, and `x` is given as well."""
+    _divide[(len(values),)](
+        *strided(values), *strided(x), *strided(out), squares, d_squares, eps,
+        width, values.shape[1], BLOCK,
+    )  # fmt: skip
+
+
+@triton.jit
+def _divide(
+    Values: Pointer, VALUES_STRIDE: tl.constexpr, X: Pointer, X_STRIDE: tl.constexpr, Out: Pointer,
+    OUT_STRIDE: tl.constexpr, Squares: Pointer, DSquares: Pointer, eps: Float, WIDTH: tl.constexpr,
+    D: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    scale, d_scale = tl.rsqrt(tl.load(Squares + row) / WIDTH + eps), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, D, BLOCK):
+        d = start + tl.arange(0, BLOCK)
+        values = tl.load(Values + row * VALUES_STRIDE + d, d < D, 0.0).to(tl.float32)
+        if X is not None:
+            d_scale += values * tl.load(X + row * X_STRIDE + d, d < D, 0.0)
+        tl.store(Out + row * OUT_STRIDE + d, values * scale, d < D)
+    if X is not None:
+        tl.store(DSquares + row, tl.sum(d_scale) * scale * scale * scale / (-2 * WIDTH))
