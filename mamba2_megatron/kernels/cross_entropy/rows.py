@@ -19,7 +19,7 @@ def _exp(x: Block) -> Block:
 @triton.jit
 def _row_logsumexp(row: Pointer, V: tl.constexpr, BLOCK: tl.constexpr) -> Float:
     """Each run of 8 columns has its own running sum, so threads meet only at the end."""
-    largest, total = tl.full((BLOCK // 8,), -3e38, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
+    largest, total = tl.full((BLOCK // 8,), -1e30, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
     for start in tl.range(0, V, BLOCK, loop_unroll_factor=UNROLL):
         columns = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)
         # The hints keep the row in the L2 cache for its second reading, and no longer.
