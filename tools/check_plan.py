@@ -77,7 +77,7 @@ FITTING = [
     launch_bound("M" * 12, micro_batches=1),
     launch_bound("M" * 12, 1, "train.recompute=selective"),
     launch_bound("M" * 12, 1, "train.recompute=full"),
-    launch_bound("-" * 12, 1, "train.recompute=selective"),
+    launch_bound("-" * 12, 1, "train.recompute=full"),
     launch_bound("M" * 12, 1, "train.precision=fp8"),
     launch_bound("M" * 12, 8),
     launch_bound("M" * 12, 8, "train.cuda_graphs=true"),

@@ -32,38 +32,42 @@ def state_elements(work: Workload) -> int:
 
 def _block(work: Workload, kind: str, mixer: Activations) -> Activations:
     """Add the norm and the input projection, which all kinds have."""
-    residual = FP32 * work.residual
-    projected = work.itemsize * work.tokens * work.weights[kind].matrices[0][0]
-    saved = _projection_input(work, work.model.d_model) + mixer.saved
-    scratch = residual + mixer.scratch  # the residual's gradient waits for the mixer's
+    residual, normalised = FP32 * work.residual, work.itemsize * work.residual
+    saved = normalised + mixer.saved
+    if work.sp or work.saves_fp8(kind):  # otherwise the projection shares the norm's output
+        saved += _projection_input(work, kind, work.model.d_model)
+    # Forward, the old residual and update outlive the new. Backward, the residual's gradient waits.
+    scratch = max(2 * (residual + normalised), residual + mixer.scratch)
     if work.fp8:  # the projection's gradient is cast and transposed, and the weight's is in bf16
+        projected = work.itemsize * work.tokens * work.weights[kind].matrices[0][0]
         scratch = max(scratch, residual + projected + 2 * work.weights[kind].size)
     if work.recompute == "full":
         return Activations(residual, saved + scratch)
-    return Activations(residual + saved, scratch)
+    return Activations(saved, scratch)
 
 
-def _projection_input(work: Workload, width: int) -> int:
-    return (1 if work.fp8 else work.itemsize) * work.tokens * width
+def _projection_input(work: Workload, kind: str, width: int) -> int:
+    return (1 if work.saves_fp8(kind) else work.itemsize) * work.tokens * width
 
 
 def _mamba(work: Workload) -> Activations:
     column = work.itemsize * work.tokens
     projected = column * work.weights[MAMBA].matrices[0][0]
-    convolved, scanned = column * work.convolved, column * work.inner
+    convolved, gated = column * work.convolved, column * work.inner
     states = work.itemsize * state_elements(work)
     plane = FP32 * work.tokens * work.heads  # one number for each token and head
-    gated = _projection_input(work, work.inner)
 
-    saved = projected + gated
+    saved = projected + convolved + gated
+    scratch = projected + convolved + states + 6 * plane  # gradients, in SSD's backward pass
     if work.shares_group:  # the output, before the norm's division
         saved += work.itemsize * work.residual
-    middle = convolved + 5 * plane + states + scanned
-    # In SSD's backward pass, the gate's input and output have given way to gradients.
-    scratch = projected + convolved + states + 10 * plane - gated
-    if work.recompute == "selective":
-        return Activations(saved, middle + scratch)
-    return Activations(saved + middle, scratch)
+    if work.saves_fp8(MAMBA):
+        saved += _projection_input(work, MAMBA, work.inner)
+    if work.recompute != "selective":
+        return Activations(saved + states + 5 * plane, scratch)
+    if work.layout.cp > 1:  # the state that came from the rank before
+        saved += FP32 * work.micro_batch * work.inner * work.model.d_state
+    return Activations(saved, scratch + states + 5 * plane)
 
 
 def _attention(work: Workload) -> Activations:
@@ -87,7 +91,7 @@ def _attention(work: Workload) -> Activations:
     if repeats_keys:
         saved += 2 * q
     if work.fp8:
-        saved += _projection_input(work, output_width)
+        saved += _projection_input(work, ATTENTION, output_width)
     elif cp > 1 or (work.packed and work.itemsize == FP32):  # the projection then reads a copy
         saved += q
     # The output's gradient, those of q, k and v, and the fp32 sum in which q's is found.
@@ -97,7 +101,7 @@ def _attention(work: Workload) -> Activations:
 def _mlp(work: Workload) -> Activations:
     (hidden_width, _), (_, output_width) = work.weights[MLP].matrices
     hidden = work.itemsize * work.tokens * hidden_width
-    return Activations(hidden + _projection_input(work, output_width), hidden)
+    return Activations(hidden + _projection_input(work, MLP, output_width), hidden)
 
 
 def _embedding(work: Workload) -> Activations:
@@ -110,7 +114,7 @@ def _head(work: Workload) -> Activations:
     [(vocabulary, width)] = work.weights[HEAD].matrices
     hidden = work.itemsize * work.tokens * width
     logits = work.itemsize * min(work.tokens, CHUNK_TOKENS) * vocabulary
-    # Unless it is recomputed, the last layer has saved the residual that it returns.
-    last_layer_output = (work.itemsize + FP32 * (work.recompute == "full")) * work.residual
-    # The hidden state's gradient is found with the loss, and is saved in its place.
-    return Activations(FP32 * work.residual + hidden, last_layer_output + hidden + logits)
+    normalised = work.itemsize * work.residual
+    residuals = 2 * FP32 * work.residual + normalised  # the last layer's two outputs, and their sum
+    # The hidden state's gradient is found with the loss, and saved.
+    return Activations(normalised + hidden, residuals + logits + (hidden if work.sp else 0))

@@ -1,6 +1,7 @@
 """Every rate and allowance that the estimates rest on. Sizes are in bytes, and times in seconds."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP
 from mamba2_megatron.planning import EMBEDDING, HEAD
@@ -38,6 +39,14 @@ class Cluster:
     network_gbps: float = 50  # for each GPU, in one direction: 400 Gb/s
 
 
+class SsdPasses(NamedTuple):
+    """A time, as that of so many passes through memory and so many kernels."""
+
+    over_x: float
+    over_states: float
+    kernels: int
+
+
 # Fitted on an H100: the shares of the data sheet's rates that the kernels reach.
 MATMUL_EFFICIENCY = 0.73
 FP8_MATMUL_EFFICIENCY = 0.70  # of twice the bf16 rate
@@ -46,11 +55,11 @@ PACKED_ATTENTION_EFFICIENCY = 0.26
 MEMORY_EFFICIENCY = 0.80
 KERNEL_SECONDS = 4e-6  # to fill and drain the card, whatever the kernel's size
 
-# Fitted likewise, as passes through memory, forward and backward.
-SSD_PASSES_OVER_X = 4.3, 9.2
-SSD_PASSES_OVER_STATES = 2.3, 5.7
-SSD_KERNELS = 4, 12  # a short sequence leaves these bound by latency, so they count twice
-ATTENTION_PASSES_OVER_Q = 4, 11
+# Fitted likewise. A short sequence leaves SSD's kernels bound by latency, so they count double.
+SSD_FORWARD = SsdPasses(over_x=4.0, over_states=2.2, kernels=5)
+SSD_BACKWARD = SsdPasses(over_x=7.6, over_states=4.7, kernels=12)
+SSD_STATES = SsdPasses(over_x=1.6, over_states=1.1, kernels=3)  # what `selective` repeats
+ATTENTION_PASSES_OVER_Q = 4, 11  # forward and backward
 
 # Fitted on that machine's CPU: the time that Python takes to launch the work.
 HOST_LAYER_SECONDS = {  # forward and backward
@@ -60,7 +69,8 @@ HOST_LAYER_SECONDS = {  # forward and backward
     MLP: (0.4e-3, 0.6e-3),
     HEAD: (0.5e-3, 0.3e-3),
 }
-HOST_RECOMPUTE_SECONDS = 0.4e-3  # for each layer, beyond the launches that it repeats
+HOST_CHECKPOINT_SECONDS = 0.4e-3  # for a layer under `full`, beyond the launches that it repeats
+HOST_STATES_SECONDS = 0.3e-3  # for a Mamba-2 layer under `selective`
 HOST_FP8_SECONDS = 0.25e-3  # for each matrix that is cast
 HOST_COLLECTIVE_SECONDS = 0.06e-3
 HOST_GATHER_SECONDS = 0.1e-3  # these three are for each stored tensor

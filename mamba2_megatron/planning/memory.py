@@ -85,8 +85,8 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
 
 
 def _saved(work: Workload, stage: dict[str, int], by_kind: dict[str, Activations]) -> int:
-    """By one micro-batch. The stage's output is kept too, and its input is in a receive buffer."""
-    residuals = (HEAD not in stage) - (EMBEDDING not in stage)
+    """By one micro-batch, with the stage's output. A saved input is in a receive buffer."""
+    residuals = (HEAD not in stage) - (EMBEDDING not in stage and work.recompute == "full")
     layers = sum(count * by_kind[kind].saved for kind, count in stage.items())
     return layers + residuals * FP32 * work.residual
 

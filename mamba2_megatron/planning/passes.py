@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP
 from mamba2_megatron.model.loss import CHUNK_TOKENS
-from mamba2_megatron.planning import EMBEDDING, HEAD, hardware
+from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD, hardware
 from mamba2_megatron.planning.activations import state_elements
 from mamba2_megatron.planning.traffic import Network, Transfer, layer_transfers
 from mamba2_megatron.planning.workload import FP32, Workload
@@ -59,25 +59,23 @@ def streaming(work: Workload, size: float, kernels: float = 1) -> float:
 
 def layer_passes(work: Workload, kind: str) -> Passes:
     host_forward, host_backward = hardware.HOST_LAYER_SECONDS[kind]
-    middle: list[Op] = []
     if kind == EMBEDDING:
         ops = [_embedding(work)]
     elif kind == HEAD:
         ops = [_add_norm(work), _loss(work)]
     else:
         middle = {MAMBA: _mamba, ATTENTION: _attention, MLP: _mlp}[kind](work)
-        projections = [_projection(work, *shape) for shape in work.weights[kind].matrices]
+        projections = [_projection(work, kind, *shape) for shape in work.weights[kind].matrices]
         ops = [_add_norm(work), *projections, *middle]
         casts = len(projections) * hardware.HOST_FP8_SECONDS if work.fp8 else 0
         host_forward, host_backward = host_forward + casts, host_backward + casts
     forward = Cost(sum(op.forward for op in ops), host_forward)
     backward = Cost(sum(op.backward for op in ops), host_backward)
 
-    if middle and work.recompute == "full":
-        backward += forward + Cost(host=hardware.HOST_RECOMPUTE_SECONDS)
-    elif middle and work.recompute == "selective" and kind != ATTENTION:
-        host = host_forward * len(middle) / len(ops) + hardware.HOST_RECOMPUTE_SECONDS
-        backward += Cost(sum(op.forward for op in middle), host)
+    if work.recompute == "full" and kind not in ENDS:
+        backward += forward + Cost(host=hardware.HOST_CHECKPOINT_SECONDS)
+    elif work.recompute == "selective" and kind == MAMBA:
+        backward += Cost(_ssd_stage(work, hardware.SSD_STATES), hardware.HOST_STATES_SECONDS)
     if work.replays:
         return Passes(Cost(forward.gpu), Cost(backward.gpu))
     transfers = layer_transfers(work, kind)
@@ -103,15 +101,18 @@ def _matmul(work: Workload, weights: int, tokens: int, fp8: bool = False) -> flo
     return 2 * weights * tokens / (tflops * 1e12) + hardware.KERNEL_SECONDS
 
 
-def _projection(work: Workload, outputs: int, inputs: int) -> Op:
+def _projection(work: Workload, kind: str, outputs: int, inputs: int) -> Op:
     size = outputs * inputs
     matmul = _matmul(work, size, work.tokens, work.fp8)
     accumulation = streaming(work, 2 * FP32 * size)  # the weight's gradient is read and written
     if not work.fp8:
         return Op(matmul, matmul + max(matmul, accumulation))
-    # A cast reads bf16, and writes FP8 twice. The weight's gradient is added in a pass of its own.
-    cast_input, cast_gradient = (streaming(work, 4 * work.tokens * n, 2) for n in (inputs, outputs))
-    return Op(cast_input + matmul, cast_gradient + 2 * matmul + streaming(work, 10 * size))
+    # A cast reads bf16 and writes FP8 twice. The norms spare the input's the bf16 pass.
+    cast_input = streaming(work, 3 * work.tokens * inputs, kernels=2)
+    cast_again = 0 if work.saves_fp8(kind) else streaming(work, 4 * work.tokens * inputs, kernels=3)
+    cast_gradient = streaming(work, 4 * work.tokens * outputs, kernels=3)
+    accumulation = streaming(work, (2 + 2 * FP32) * size)  # in a pass of its own
+    return Op(cast_input + matmul, cast_again + cast_gradient + 2 * matmul + accumulation)
 
 
 def _columns(work: Workload, forward: int, backward: int) -> Op:
@@ -121,35 +122,32 @@ def _columns(work: Workload, forward: int, backward: int) -> Op:
 
 
 def _add_norm(work: Workload) -> Op:
-    forward, backward = (work.residual * (n * FP32 + 2 * work.itemsize) for n in (2, 3))
+    forward, backward = (work.residual * (2 * FP32 + n * work.itemsize) for n in (2, 3))
     return Op(streaming(work, forward), streaming(work, backward, kernels=2))
 
 
 def _mamba(work: Workload) -> list[Op]:
     convolution = _columns(work, 2 * work.convolved, 3 * work.convolved)
     gated_norm = _columns(work, 3 * work.inner, 5 * work.inner)
-    ops = [convolution, _ssd(work), gated_norm]
-    if work.shares_group:  # torch's own ops append the squares, and later divide in fp32
-        rows = work.itemsize * work.tokens * work.model.d_model
-        forward, backward = (2 * rows + n * work.residual for n in (14, 40))
-        ops.append(Op(streaming(work, forward, 16), streaming(work, backward, 20)))
+    ssd = Op(_ssd_stage(work, hardware.SSD_FORWARD), _ssd_stage(work, hardware.SSD_BACKWARD))
+    ops = [convolution, ssd, gated_norm]
+    if work.layout.cp > 1:  # one more sweep each way, ahead of the relay
+        ops.append(_columns(work, work.inner, work.inner))
+    if work.shares_group:  # the squares are appended to the output, which is later divided
+        rows, share = (
+            work.itemsize * work.tokens * work.model.d_model,
+            work.itemsize * work.residual,
+        )
+        ops.append(Op(streaming(work, 2 * rows + 2 * share, 12), streaming(work, 3 * share, 10)))
     return ops
 
 
-def _ssd(work: Workload) -> Op:
+def _ssd_stage(work: Workload, passes: hardware.SsdPasses) -> float:
     # A tile of up to 64 channels costs three eighths of its time, however narrow it is.
     head_dim = work.model.head_dim
     narrowness = (24 * math.ceil(head_dim / 64) + 40 * head_dim / 64) / head_dim
-    x = work.itemsize * work.tokens * work.inner * narrowness
-    states = work.itemsize * state_elements(work) * narrowness
-    summary = x if work.layout.cp > 1 else 0  # one more sweep, ahead of the relay
-    fitted = hardware.SSD_PASSES_OVER_X, hardware.SSD_PASSES_OVER_STATES, hardware.SSD_KERNELS
-    return Op(
-        *(
-            streaming(work, over_x * x + over_states * states + summary, kernels)
-            for over_x, over_states, kernels in zip(*fitted, strict=True)
-        )
-    )
+    elements = passes.over_x * work.tokens * work.inner + passes.over_states * state_elements(work)
+    return streaming(work, work.itemsize * elements * narrowness, passes.kernels)
 
 
 def _attention(work: Workload) -> list[Op]:

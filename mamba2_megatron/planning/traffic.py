@@ -88,8 +88,6 @@ def layer_transfers(work: Workload, kind: str) -> LayerTransfers:
     inside, again = _context_parallel(work, kind), []
     if work.recompute == "full":  # it stops at the last op that saves a tensor
         again = enter + inside + (leave if kind == MAMBA and work.shares_group else [])
-    elif work.recompute == "selective" and kind == MAMBA:
-        again = inside
     return LayerTransfers(enter + inside + leave, again, d_leave + inside + d_enter)
 
 

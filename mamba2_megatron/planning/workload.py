@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from mamba2_megatron.config.model import ATTENTION
+from mamba2_megatron.config.model import ATTENTION, MAMBA
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD
 from mamba2_megatron.planning.hardware import GIB, Cluster
@@ -76,6 +76,10 @@ class Workload:
         self.keep_gathered = self._keeps_gathered()
         varies = self.packed and ATTENTION in model.pattern
         self.replays = train.cuda_graphs and gpus == self.dp and self.keep_gathered and not varies
+
+    def saves_fp8(self, kind: str) -> bool:
+        """Whether a layer's projections save their input as FP8, rather than cast it again."""
+        return self.fp8 and not (kind == MAMBA and self.recompute == "selective")
 
     def attention_heads(self) -> tuple[int, int]:
         """The query and key heads that a rank attends, after the trade among context ranks."""

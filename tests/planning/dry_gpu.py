@@ -17,7 +17,7 @@ from triton.runtime.jit import KernelInterface
 from mamba2_megatron.model import attention
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.optimizer import Optimizer
-from mamba2_megatron.training.step import DTYPES, TrainStep
+from mamba2_megatron.training.step import TrainStep
 from tools.echo_group import as_rank
 
 aten = torch.ops.aten
@@ -119,15 +119,11 @@ def watch_step(work, rank=0):
     return watcher
 
 
-def saved_by_block(work):
-    """The bytes that the forward pass of the first layer leaves allocated, but for its update."""
+def saved_by_second_layer(work):
+    """How much more is allocated as the third layer starts, in the step's last micro-batch."""
     with as_rank(0, work.gpus), dry_gpu() as watcher:
-        step = build(work.config)
-        step.forward_backward(*batch(work))  # gathers the weights, and leaves a span to use
-        shape = step._residual_shape(0)
-        residual = torch.empty(shape, requires_grad=True)
-        update = torch.empty(shape, dtype=DTYPES[work.config.train.precision], requires_grad=True)
-        before = watcher.live
-        _, output = step.model.layers[0](residual, update, step._micro_batches[0].span)
-        output.untyped_storage().resize_(0)  # the next layer adds it and lets it go
-        return watcher.live - before
+        step, live = build(work.config), []
+        for block in step.model.layers:
+            block.register_forward_pre_hook(lambda *_: live.append(watcher.live))
+        step.forward_backward(*batch(work))
+    return live[-1] - live[-2]

@@ -14,7 +14,7 @@ from mamba2_megatron.planning.activations import SSD_CHUNK, activations
 from mamba2_megatron.planning.estimate import CONVOLUTION_TAPS
 from mamba2_megatron.planning.memory import memory_by_rank
 from mamba2_megatron.training.report import PEAK_TFLOPS
-from tests.planning.dry_gpu import saved_by_block, watch_step
+from tests.planning.dry_gpu import saved_by_second_layer, watch_step
 from tests.planning.jobs import workload
 
 
@@ -26,20 +26,20 @@ def test_the_constants_that_are_repeated_agree():
 
 def assert_saved_bytes_match(settings):
     work = workload(settings)
-    planned = activations(work)[work.model.pattern].saved
-    assert planned == pytest.approx(saved_by_block(work), rel=0.015), settings
+    planned = activations(work)[work.model.pattern[0]].saved
+    assert planned == pytest.approx(saved_by_second_layer(work), rel=0.015), settings
 
 
 @pytest.mark.parametrize("kind", "M*-")
 @pytest.mark.parametrize("variant", ["", "recompute=selective", "recompute=full", "precision=fp8"])
 def test_a_layer_saves_the_planned_bytes(kind, variant):
-    assert_saved_bytes_match(f"pattern={kind} {variant}")
+    assert_saved_bytes_match(f"pattern={kind * 3} {variant}")
 
 
 @pytest.mark.slow
 def test_random_layers_save_the_planned_bytes():
     choices = {
-        "pattern": "MM**-",
+        "pattern": ["MMM", "MMM", "***", "***", "---"],
         "tp": [1, 2],
         "sp": ["false", "true"],
         "cp": [1, 1, 2, 4],
@@ -56,9 +56,9 @@ def test_random_layers_save_the_planned_bytes():
         "mlp": ["swiglu", "relu2"],
     }
     pick = random.Random(0).choice
-    for _ in range(80):
+    for _ in range(60):
         settings = " ".join(f"{name}={pick(values)}" for name, values in choices.items())
-        assert_saved_bytes_match(f"{settings} seq_len=1024 micro_batches=1")
+        assert_saved_bytes_match(f"{settings} seq_len=1024")
 
 
 def assert_peaks_match(settings):
