@@ -102,3 +102,21 @@ def test_data_context_and_pipeline_parallelism_give_the_one_process_run():
             run = jobs.Run(replace(jobs.HYBRID, ablation=ablation))
             reports = ranks.run(2, jobs.train, run.on(layout))
             jobs.assert_same_run(run.model, reports, jobs.train(run), tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "ablation",
+    [
+        AblationConfig(feature_map="based", denominator=True, norm=False),  # odd P and N
+        AblationConfig(feature_map="cosformer", heads="multi_query", sequential=True),
+    ],
+)
+def test_on_a_gpu_it_replays_the_cpus_step_to_the_accuracy_of_bf16(ablation):
+    model = replace(jobs.HYBRID, pattern="M", d_model=128, d_state=64, head_dim=64)
+    run = jobs.Run(replace(model, ablation=ablation), seq_len=256)
+    on_gpu = jobs.train(run.on("device=cuda precision=bf16"))
+    jobs.assert_as_accurate(
+        run.model, [on_gpu], jobs.train(run.on("precision=bf16")), jobs.train(run)
+    )
+    assert on_gpu["replayed"]

@@ -39,20 +39,20 @@ def build(config, recompute=False):
     return layer, weights
 
 
-def errors(config, recompute=False, device="cpu", dtype=torch.float64, documents=DOCUMENTS):
+def errors(config, recompute=False):
     """Against the quadratic form: of the output, and of every gradient."""
     layer, weights = build(config, recompute)
     weights = {name: t.double().requires_grad_() for name, t in weights.items()}
-    shape = 2, 1, sum(documents), config.d_model
+    shape = 2, 1, sum(DOCUMENTS), config.d_model
     u, dy = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-    given = u.to(device, dtype, copy=True).requires_grad_()
+    given = u.clone().requires_grad_()
     u.requires_grad_()
-    exact = torch.cat([oracle.mixer(piece, weights, config) for piece in u[0].split(documents)])
+    exact = torch.cat([oracle.mixer(piece, weights, config) for piece in u[0].split(DOCUMENTS)])
     exact.backward(dy[0])
 
-    numbers = torch.arange(len(documents)).repeat_interleave(torch.tensor(documents))[None]
-    y = layer.to(device, dtype)(given, span=Span.of(numbers, torch.device(device)))
-    y.backward(dy.to(y))
+    numbers = torch.arange(len(DOCUMENTS)).repeat_interleave(torch.tensor(DOCUMENTS))[None]
+    y = layer.double()(given, span=Span.of(numbers, u.device))
+    y.backward(dy)
     found = {"y": relative_error(y[0], exact), "u": relative_error(given.grad, u.grad)}
     for name, parts in by_parameter(layer.stored).items():
         gradient = layer.get_parameter(name).grad
@@ -92,19 +92,6 @@ def test_any_mixture_is_its_quadratic_form(seed):
     names = {"heads": choose([*HEAD_PATTERNS]), "feature_map": choose(FEATURE_MAPS)}
     config = variant(choose([1, 2, 4]), **switches, **names)
     assert_quadratic_form(config, 1e-6, recompute=choose([False, True]))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings",
-    [
-        dict(feature_map="based", denominator=True, norm=False),  # odd head and state sizes
-        dict(heads="multi_query", feature_map="rebased", sequential=True),
-    ],
-)
-def test_on_the_triton_kernels(settings):
-    config = variant(base=replace(SMALL, d_model=128, d_state=64, head_dim=64), **settings)
-    assert_quadratic_form(config, 0.06, device="cuda", dtype=torch.bfloat16, documents=[100, 200])
 
 
 def test_with_no_change_it_is_the_production_layer():
