@@ -51,7 +51,7 @@ def check_kernels(
     scan = {
         "x": tokens(heads, head_dim),
         "dt": tokens(heads),
-        "A": -torch.logspace(-1, 1, heads, device=device),  # slow heads show a wrong carry
+        "A": torch.linspace(-2.3, 2.3, heads, device=device),  # slow heads show a wrong carry
         "B": tokens(groups, d_state),
         "C": tokens(groups, d_state),
         "D": random(heads),
@@ -127,7 +127,7 @@ def _ssd_of_copies(copies: int, backend: Backend, **inputs: Any) -> Tensor:
     for name in "x", "dt", "B", "C", "seq_idx":
         if inputs[name] is not None:
             inputs[name] = inputs[name].expand(copies, *inputs[name].shape[1:])
-    return ssd(**inputs, dt_softplus=True, backend=backend).mean(0)
+    return ssd(**inputs, dt_softplus=True, A_is_log=True, backend=backend).mean(0)
 
 
 @contextmanager

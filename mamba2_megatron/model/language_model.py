@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.model import init
 from mamba2_megatron.model.block import AddNorm, Block
+from mamba2_megatron.model.embedding import Embedding
 from mamba2_megatron.model.loss import token_losses
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.parallel.context import Span
@@ -37,7 +38,7 @@ class LanguageModel(nn.Module):
         device = torch.get_default_device()
         V, d = config.vocab_size, config.d_model
         with torch.device("meta"):
-            self.embedding = nn.Embedding(V // tp.size, d, _weight=torch.empty(V // tp.size, d))
+            self.embedding = Embedding(V // tp.size, d)
             blocks = [Block(config, index, tp, recompute) for index in range(len(config.pattern))]
             self.layers = nn.ModuleList(blocks)
             self.norm_f = AddNorm(config, tp)
@@ -76,7 +77,7 @@ class LanguageModel(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The first residual, in fp32 at least."""
-        embedded = self.tp.embed(tokens, self.embedding.weight, self.config.vocab_size)
+        embedded = self.tp.embed(tokens, self.embedding.look_up, self.config.vocab_size)
         return embedded.to(torch.promote_types(embedded.dtype, torch.float32))
 
     def losses(

@@ -160,9 +160,10 @@ def mix(
     y = ssd(
         x,
         dt,
-        -weights.A_log.to(torch.promote_types(weights.A_log.dtype, torch.float32)).exp(),
+        weights.A_log,
         B,
         C,
+        A_is_log=True,
         D=weights.D,
         dt_bias=weights.dt_bias,
         dt_softplus=True,

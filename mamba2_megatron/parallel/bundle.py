@@ -5,7 +5,9 @@ it is sharded. Working copies are the model's own parameters: plain tensors, wit
 stacked and in the compute dtype. Each has an fp32 `.grad`, in which micro-batches accumulate.
 """
 
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -96,6 +98,19 @@ class Bundle(nn.Module):
             if copy.grad is None:
                 copy.grad = torch.empty(copy.shape, dtype=torch.float32, device=copy.device)
         torch._foreach_zero_([copy.grad for copy, _ in self.copies if copy.grad is not None])
+
+    @contextmanager
+    def adding_at_once(self) -> Iterator[None]:
+        """Around a backward pass that reaches every copy: one kernel adds all their gradients."""
+        totals: list[Any] = [copy.grad for copy, _ in self.copies]
+        self.drop_gradients()  # so autograd only stores each, with no kernel
+        try:
+            yield
+            terms: list[Any] = [copy.grad for copy, _ in self.copies]
+            torch._foreach_add_(totals, terms)
+        finally:
+            for (copy, _), total in zip(self.copies, totals, strict=True):
+                copy.grad = total
 
     def drop_gradients(self) -> None:
         for copy, _ in self.copies:

@@ -66,14 +66,14 @@ class TensorParallel:
         total, all_terms = split_columns(summed, [partial.shape[-1:], (columns,)])
         return total, all_terms.sum(-1, dtype=scalars.dtype)
 
-    def embed(self, tokens: Tensor, weight: Tensor, vocab_size: int) -> Tensor:
+    def embed(self, tokens: Tensor, look_up: Callable[[Tensor], Tensor], vocab_size: int) -> Tensor:
         """Look up `tokens` in a table of which this rank holds one run of rows."""
         if self.group is None:
-            return F.embedding(tokens, weight)
+            return look_up(tokens)
         rows = vocab_size // self.size
         local = tokens - self.rank * rows
         mine = (local >= 0) & (local < rows)
-        return self.leave(F.embedding(local * mine, weight) * mine[..., None])
+        return self.leave(look_up(local * mine) * mine[..., None])
 
     def _all_reduce(self, x: Tensor) -> Tensor:
         # In place: both callers pass the fresh result of a matmul, which nothing else reads.

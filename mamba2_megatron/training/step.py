@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA, ModelConfig
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.embedding import Embedding
 from mamba2_megatron.model.fp8 import Fp8Weight
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.projection import Projection
@@ -94,7 +95,7 @@ class TrainStep:
         with torch.device("meta"):
             self.model = LanguageModel(config, tp=tp, recompute=recompute)
         for module in self.model.modules():
-            if isinstance(module, Projection):
+            if isinstance(module, Projection | Embedding):
                 module.accumulate_in_place = True
 
         self._pipeline = Pipeline(
@@ -197,7 +198,7 @@ class TrainStep:
 
     def _run_both_ways(self, batch: _MicroBatch) -> None:
         # A recording can be cut only in the thread that began it.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), self.weights.small.adding_at_once():
             self._run_stage(0, None, batch).sum().backward()
 
     def _run_stage(self, stage: int, residual: Tensor | None, batch: _MicroBatch) -> Tensor:

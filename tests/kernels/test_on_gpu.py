@@ -15,7 +15,7 @@ from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.norm import gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.ssd.states import chunk_states
-from mamba2_megatron.kernels.ssd.steps import prepare_steps
+from mamba2_megatron.kernels.ssd.steps import StepRule, prepare_steps
 from tests.kernels.oracle import (
     assert_close,
     assert_matches,
@@ -69,7 +69,7 @@ def test_a_new_thread_that_has_made_no_cuda_call():
     x, keys = bf16_noise(1, 128, 2, 64), bf16_noise(1, 128, 1, 128)
     inputs = ssd_inputs(T=128, H=2, dtype=torch.bfloat16)
     steps = prepare_steps(
-        inputs["dt"], inputs["dt_bias"], inputs["A"], None, True, (0.0, 1.0), x.dtype
+        inputs["dt"], inputs["dt_bias"], inputs["A"], None, StepRule(True, False, 0.0, 1.0), x.dtype
     )
     sweep = partial(chunk_states, x, keys, steps, None, None, reverse=False, want_last=True)
     want = sweep()[2]

@@ -66,6 +66,16 @@ def test_every_argument_at_once(backend, dtype):
 
 
 @on_each_backend
+def test_the_rate_as_a_logarithm(backend):
+    inputs = small_inputs(T=140)
+    assert_matches(
+        partial(ssd, A_is_log=True, backend=backend),
+        lambda A, **rest: oracle.ssd(A=-A.exp(), **rest),
+        inputs | dict(A=(-inputs["A"]).log()),
+    )
+
+
+@on_each_backend
 def test_no_optional_argument(backend):
     inputs = small_inputs(T=140)
     inputs["dt"] = inputs["dt"] / 10  # the default limit zeroes the negative half

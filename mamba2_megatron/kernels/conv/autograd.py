@@ -43,11 +43,17 @@ class CausalConv(torch.autograd.Function):
         x, weight, bias, history, seq_idx = ctx.saved_tensors
         (b, T, D), run = x.shape, stages.run_length(x, 256)
         dx = new_gradient(ctx.slot, x)
-        d_taps = empty(x, b * ceil_div(T, run), stages.TAPS + 1, D)
+        d_taps = empty(x, b * ceil_div(T, run), weight.numel() + D)
         d_history = None if history is None else torch.empty_like(history)
         stages.conv_backward(
             x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, run, ctx.silu
         )
-        d_taps = d_taps.sum(0)
-        d_weight = d_taps[stages.TAPS - weight.shape[1] : stages.TAPS].T
-        return dx, d_weight, None if bias is None else d_taps[-1], d_history, None, None
+        d_weight, d_bias = d_taps.sum(0).split([weight.numel(), D])
+        return (
+            dx,
+            d_weight.view(weight.shape),
+            None if bias is None else d_bias,
+            d_history,
+            None,
+            None,
+        )

@@ -13,7 +13,7 @@ from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
 
 TAPS = 4
-BLOCK_CHANNELS, WARPS, STAGES = 256, 2, 6
+BLOCK_CHANNELS, WARPS, FORWARD_STAGES, BACKWARD_STAGES = 256, 2, 10, 6
 
 
 def run_length(x: Tensor, longest: int) -> int:
@@ -44,7 +44,7 @@ def conv_forward(
     (b, T, D), run, (x, x_rows, x_stride) = x.shape, run_length(x, 32), _by_rows(x)
     _forward[(b * ceil_div(T, run) * ceil_div(D, BLOCK_CHANNELS),)](
         x, weight, bias, history, seq_idx, y, T, run, x_rows,
-        x_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, STAGES, num_warps=WARPS,
+        x_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, FORWARD_STAGES, num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -62,13 +62,13 @@ def conv_backward(
     run: int,
     silu: bool,
 ) -> None:
-    """`d_taps` (runs, 5, D) gets each run's share of the four taps' gradients and the bias's."""
+    """`d_taps` (runs, D W + D) gets each run's share of the weight's gradient and the bias's."""
     _, T, D = x.shape
     (x, x_rows, x_stride), (dy, dy_rows, dy_stride) = _by_rows(x), _by_rows(dy)
     _backward[(len(d_taps) * ceil_div(D, BLOCK_CHANNELS),)](
         x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, T, run, x_rows, dy_rows,
         x_stride, dy_stride, dx.stride(1), D, weight.shape[1], silu,
-        BLOCK_CHANNELS, STAGES, num_warps=WARPS,
+        BLOCK_CHANNELS, BACKWARD_STAGES, num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -201,6 +201,8 @@ def _backward(
         d_bias += g
         x1, x2, x3 = _shift(x0, x1, x2)
 
-    shares = (dw3, dw2, dw1, dw0, d_bias)
-    for k in tl.static_range(5):
-        tl.store(DTaps + (index * 5 + k) * D + d, shares[k], d < D)
+    DTaps += index * (D * W + D)
+    shares = (dw0, dw1, dw2, dw3)
+    for age in tl.static_range(W):
+        tl.store(DTaps + d * W + W - 1 - age, shares[age], d < D)
+    tl.store(DTaps + D * W + d, d_bias, d < D)

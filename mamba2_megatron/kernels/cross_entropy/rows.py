@@ -7,8 +7,7 @@ from torch import Tensor
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
 from mamba2_megatron.kernels.launch import launcher, power_of_two
 
-BLOCK, WARPS = 8192, 16
-UNROLL = tl.constexpr(1)
+BLOCK, WARPS = 16384, 32
 
 
 @triton.jit
@@ -20,7 +19,7 @@ def _exp(x: Block) -> Block:
 def _row_logsumexp(row: Pointer, V: tl.constexpr, BLOCK: tl.constexpr) -> Float:
     """Each run of 8 columns has its own running sum, so threads meet only at the end."""
     largest, total = tl.full((BLOCK // 8,), -1e30, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
-    for start in tl.range(0, V, BLOCK, loop_unroll_factor=UNROLL):
+    for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)
         # The hints keep the row in the L2 cache for its second reading, and no longer.
         logits = tl.load(row + columns, columns < V, -float("inf"), eviction_policy="evict_last")

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer, Pointers
 from mamba2_megatron.kernels.fp8.stages import report_largest, write_draft
-from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
+from mamba2_megatron.kernels.launch import (
+    FULL_GRID,
+    MULTIPROCESSORS,
+    ceil_div,
+    launcher,
+    power_of_two,
+)
 from mamba2_megatron.kernels.primitives import reciprocal, sigmoid
 
 WIDEST_GROUP = 32768
@@ -43,7 +49,7 @@ def strided(t: Tensor | None) -> tuple[Tensor | None, int]:
 
 def backward_programs(rows: int, groups: int) -> int:
     """For each group. Each one leaves a row of partial sums of the weight's gradient."""
-    return min(rows, ceil_div(FULL_GRID, groups))
+    return min(rows, MULTIPROCESSORS if groups == 1 else ceil_div(FULL_GRID, groups))
 
 
 @launcher("y", "total", "squares", "draft")

@@ -32,6 +32,7 @@ def ssd(
     backend: Backend | None = None,
     relay: StateRelay | None = None,
     recompute: bool = False,
+    A_is_log: bool = False,
 ) -> Any:
     """Run `h = exp(dt A) h + dt x B^T`, `y = h C + D x` along the sequence.
 
@@ -48,6 +49,7 @@ def ssd(
         backend: "triton" or "torch". By default, Triton on a GPU.
         relay: supplies the initial state from other ranks, in place of `initial_states`.
         recompute: keep only the inputs, and find the chunks' states again for the backward pass.
+        A_is_log: the argument is log(-A), as the layer stores it. This saves four small kernels.
 
     Returns:
         y (b, T, H, P) in x's dtype, and with `return_final_states` also the fp32 last state.
@@ -55,11 +57,14 @@ def ssd(
     _check_arguments(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx)
     if relay is not None and (initial_states is not None or return_final_states):
         raise ValueError("ssd: a relay owns the initial and final states; pass one or the other")
+    triton = use_triton("ssd", backend, x)
+    if A_is_log and not triton:
+        A = -A.to(torch.promote_types(A.dtype, torch.float32)).exp()
     arguments = x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, dt_softplus, dt_limit, relay
-    if use_triton("ssd", backend, x):
+    if triton:
         from mamba2_megatron.kernels.ssd.autograd import triton_ssd
 
-        y, last = triton_ssd(*arguments, return_final_states, recompute)
+        y, last = triton_ssd(*arguments, return_final_states, recompute, A_is_log)
     else:
         with torch.autocast(x.device.type, enabled=False):
             if recompute and relay is None:  # like Triton, it must not ask the relay twice

@@ -15,7 +15,7 @@ from mamba2_megatron.kernels.ssd.outputs import ssd_outputs
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.kernels.ssd.score_grads import score_grads
 from mamba2_megatron.kernels.ssd.states import chunk_states
-from mamba2_megatron.kernels.ssd.steps import Steps, prepare_steps, ssd_step_grads
+from mamba2_megatron.kernels.ssd.steps import StepRule, Steps, prepare_steps, ssd_step_grads
 from mamba2_megatron.kernels.ssd.tiles import CHUNK_LENGTH, aligned, tiling
 
 
@@ -35,6 +35,7 @@ def triton_ssd(
     relay: StateRelay | None,
     want_last: bool,
     recompute: bool,
+    A_is_log: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Bring the arguments to the one form that the kernels take, then run them."""
     P, N = x.shape[3], B.shape[3]
@@ -50,9 +51,9 @@ def triton_ssd(
         initial = None if initial is None else F.pad(initial, (0, -N % 8, 0, -P % 8))
     initial = None if initial is None else initial.float().contiguous()
     seq_idx = None if seq_idx is None else seq_idx.contiguous()
-    limit = (float(limit[0]), float(limit[1]))
+    rule = StepRule(softplus, A_is_log, float(limit[0]), float(limit[1]))
     y, last = _Ssd.apply(
-        x, dt, A, B, C, D, dt_bias, initial, seq_idx, softplus, limit, want_last, relay, recompute
+        x, dt, A, B, C, D, dt_bias, initial, seq_idx, rule, want_last, relay, recompute
     )
     if padded:
         y, last = y[..., :P], None if last is None else last[..., :P, :N]
@@ -74,15 +75,14 @@ class _Ssd(torch.autograd.Function):
         dt_bias: Tensor,
         initial: Tensor | None,
         seq_idx: Tensor | None,
-        softplus: bool,
-        limit: tuple[float, float],
+        rule: StepRule,
         want_last: bool,
         relay: StateRelay | None,
         recompute: bool,
     ) -> tuple[Tensor, Tensor | None]:
         ctx.slots_of_inputs = [slot_of(t) for t in (x, dt, B, C)]
         x, B, C = aligned(x), aligned(B), aligned(C)
-        steps = prepare_steps(dt, dt_bias, A, seq_idx, softplus, limit, x.dtype)
+        steps = prepare_steps(dt, dt_bias, A, seq_idx, rule, x.dtype)
         states, first, last = chunk_states(
             x, B, steps, initial, relay, reverse=False, want_last=want_last
         )
@@ -91,17 +91,17 @@ class _Ssd(torch.autograd.Function):
 
         kept = (seq_idx, first) if recompute else (states, *steps)
         ctx.save_for_backward(x, dt, A, B, C, D, dt_bias, *kept)
-        ctx.settings = softplus, limit, initial is not None, relay, first is None, recompute
+        ctx.settings = rule, initial is not None, relay, first is None, recompute
         return y, last
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_last: Tensor | None) -> tuple[Tensor | None, ...]:
         x, dt, A, B, C, D, dt_bias, *kept = ctx.saved_tensors
-        softplus, limit, has_initial, relay, from_zero, recompute = ctx.settings
+        rule, has_initial, relay, from_zero, recompute = ctx.settings
         if recompute:
             seq_idx, first = kept
-            steps = prepare_steps(dt, dt_bias, A, seq_idx, softplus, limit, x.dtype)
+            steps = prepare_steps(dt, dt_bias, A, seq_idx, rule, x.dtype)
             states, *_ = chunk_states(x, B, steps, first, None, reverse=False, want_last=False)
         else:
             states, steps = kept[0], Steps(*kept[1:])
@@ -121,11 +121,10 @@ class _Ssd(torch.autograd.Function):
             from_zero, d_last is None,
         )  # fmt: skip
         ssd_step_grads(
-            dt, dt_bias, A, steps.from_start, inner_sums, edge_sums, d_dt, head_sums,
-            softplus, limit[0], limit[1], tile.p,
-        )  # fmt: skip
+            dt, dt_bias, A, steps.from_start, inner_sums, edge_sums, d_dt, head_sums, tile.p, *rule
+        )
 
         dA, d_bias, dD = head_sums.sum(2)
         if D.ndim == 2:  # no released model has one for each channel
             dD = (x.float() * dy).sum((0, 1))
-        return dx, d_dt, dA, dB, dC, dD, d_bias, d_initial, *[None] * 6
+        return dx, d_dt, dA, dB, dC, dD, d_bias, d_initial, *[None] * 5

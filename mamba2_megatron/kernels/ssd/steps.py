@@ -19,6 +19,15 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 _SIZES = ["T", "H", "chunks", "raw_b", "raw_t", "raw_h"]
 
 
+class StepRule(NamedTuple):
+    """How the raw arguments become step sizes and rates."""
+
+    softplus: bool
+    A_is_log: bool
+    low: float
+    high: float
+
+
 class Steps(NamedTuple):
     """Planes that every stage reads. A decay across a document boundary is zero."""
 
@@ -35,8 +44,7 @@ def prepare_steps(
     bias: Tensor,
     A: Tensor,
     seq_idx: Tensor | None,
-    softplus: bool,
-    limit: tuple[float, float],
+    rule: StepRule,
     x_dtype: torch.dtype,
 ) -> Steps:
     b, T, H = raw.shape
@@ -46,7 +54,7 @@ def prepare_steps(
     log_decay = torch.empty_like(dt, dtype=torch.float64 if x_dtype == torch.float32 else None)
     documents = raw.new_empty(b, padded, dtype=torch.int32)
     steps = Steps(dt, log_decay, from_start, to_end, write, documents)
-    ssd_steps(raw, bias, A, seq_idx, list(steps), softplus, *limit)
+    ssd_steps(raw, bias, A, seq_idx, list(steps), *rule)
     return steps
 
 
@@ -58,13 +66,14 @@ def ssd_steps(
     seq_idx: Tensor | None,
     steps: list[Tensor],
     softplus: bool,
+    A_is_log: bool,
     low: float,
     high: float,
 ) -> None:
     b, T, H = raw.shape
     chunks = ceil_div(T, CHUNK_LENGTH)
     _steps[(b * chunks * ceil_div(H, HEADS.value),)](
-        raw, bias, A, seq_idx, *steps, low, high, T, H, chunks, *raw.stride(), softplus
+        raw, bias, A, seq_idx, *steps, low, high, T, H, chunks, *raw.stride(), softplus, A_is_log
     )
 
 
@@ -78,10 +87,11 @@ def ssd_step_grads(
     edge_sums: Tensor,
     d_raw: Tensor,
     head_sums: Tensor,
+    block_p: int,
     softplus: bool,
+    A_is_log: bool,
     low: float,
     high: float,
-    block_p: int,
 ) -> None:
     """Gather what the other stages summed for each token.
 
@@ -98,7 +108,7 @@ def ssd_step_grads(
     _step_grads[(b * chunks * ceil_div(H, HEADS.value),)](
         raw, bias, A, from_start, inner_sums, edge_sums, d_raw, head_sums, low, high,
         T, H, chunks, *raw.stride(), d_raw.stride(1), b * chunks,
-        softplus, inner_sums.shape[2], edge_sums.shape[2], block_p,
+        softplus, A_is_log, inner_sums.shape[2], edge_sums.shape[2], block_p,
     )  # fmt: skip
 
 
@@ -131,6 +141,12 @@ def step_size(
 
 
 @triton.jit
+def _rate(A: Pointer, h: Block, H: Int, A_IS_LOG: tl.constexpr) -> Block:
+    given = tl.load(A + h, h < H, 0.0)
+    return -tl.exp(given) if A_IS_LOG else given
+
+
+@triton.jit
 def _add_unless_restarted(
     total: Block, any_restart: Block, value: Block, restart: Block
 ) -> tuple[Block, Block]:
@@ -142,11 +158,12 @@ def _steps(
     Raw: Pointer, Bias: Pointer, A: Pointer, SeqIdx: Pointer, Dt: Pointer, LogDecay: Pointer,
     FromStart: Pointer, ToEnd: Pointer, Write: Pointer, Documents: Pointer, low: Float, high: Float,
     T: Int, H: Int, chunks: Int, raw_b: Int, raw_t: Int, raw_h: Int, SOFTPLUS: tl.constexpr,
+    A_IS_LOG: tl.constexpr,
 ) -> None:  # fmt: skip
     b, _, h, t, exists = _locate(T, H, chunks)
     raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
     dt, _slope = step_size(raw + tl.load(Bias + h, h < H, 0.0), low, high, exists, SOFTPLUS)
-    log_a = (dt * (tl.load(A + h, h < H, 0.0) * LOG2_E)).to(LogDecay.dtype.element_ty)
+    log_a = (dt * (_rate(A, h, H, A_IS_LOG) * LOG2_E)).to(LogDecay.dtype.element_ty)
     if SeqIdx is None:
         document = tl.zeros((1, CHUNK), tl.int32)
         log_decay = tl.cumsum(log_a, 1)
@@ -192,7 +209,8 @@ def _step_grads(
     Raw: Pointer, Bias: Pointer, A: Pointer, FromStart: Pointer, InnerSums: Pointer,
     EdgeSums: Pointer, DRaw: Pointer, HeadSums: Pointer, low: Float, high: Float, T: Int, H: Int,
     chunks: Int, raw_b: Int, raw_t: Int, raw_h: Int, d_raw_t: Int, all_chunks: Int,
-    SOFTPLUS: tl.constexpr, SLICES: tl.constexpr, STATE_TILES: tl.constexpr, BLOCK_P: tl.constexpr,
+    SOFTPLUS: tl.constexpr, A_IS_LOG: tl.constexpr, SLICES: tl.constexpr, STATE_TILES: tl.constexpr,
+    BLOCK_P: tl.constexpr,
 ) -> None:  # fmt: skip
     b, chunk, h, t, exists = _locate(T, H, chunks)
     plane, head, q = b * H + h, h < H, tl.arange(0, CHUNK)[None, :]
@@ -219,11 +237,12 @@ def _step_grads(
     d_log_a += tl.cumsum(entering, 1, reverse=True) + _sum_before(leaving * dt, q)
     d_log_a += tl.sum(across, 1, keep_dims=True) * chunk_decay
 
-    d_dt += tl.where(q < HALF, far, 0.0) + leaving + d_log_a * tl.load(A + h, head, 0.0)
+    rate = _rate(A, h, H, A_IS_LOG)
+    d_dt += tl.where(q < HALF, far, 0.0) + leaving + d_log_a * rate
     d_raw = d_dt * slope
     tl.store(DRaw + (b * T + t) * d_raw_t + h, d_raw, exists)
 
     sums, per_gradient = HeadSums + h * all_chunks + b * chunks + chunk, H * all_chunks
-    tl.store(sums, tl.sum(d_log_a * dt, 1, keep_dims=True), head)
+    tl.store(sums, tl.sum(d_log_a * dt, 1, keep_dims=True) * (rate if A_IS_LOG else 1.0), head)
     tl.store(sums + per_gradient, tl.sum(d_raw, 1, keep_dims=True), head)
     tl.store(sums + 2 * per_gradient, tl.sum(d_D, 1, keep_dims=True), head)
