@@ -74,7 +74,7 @@ def norm_forward(
     _forward[(ceil_div(rows, tile_rows) * groups,)](
         *strided(x), *strided(z), *strided(update), weight, y, total, squares,
         tuple(draft) or None, rows, eps, groups, width, tile_rows, columns,
-        num_warps=min(warps, max(8, columns // 1024)),,
+        num_warps=min(warps, max(8, columns // 1024)),
     )  # fmt: skip
 
 
