@@ -144,25 +144,19 @@ def test_nothing_holds_on_to_the_weights_that_zero_3_has_released(two_ranks):
     assert two_ranks["layers_left_gathered", "3"] <= 1
 
 
-@pytest.fixture(scope="module")
-def one_gpu(tmp_path_factory):
-    base, saved = (*BASE, *ON_GPU, *BF16), tmp_path_factory.mktemp("saved")
-    # Attention on a GPU does not repeat bit for bit.
-    recoveries = tasks_of(jobs.recover, (*base, "model.pattern=MM"), ZERO, saved, "cuda")
-    return run(1, tasks_of(jobs.train, base, {"default": (), **ZERO}, "cuda") | recoveries, "nccl")
+@pytest.mark.gpu
+def test_on_one_gpu_bf16_is_as_accurate_as_on_the_default_engine():
+    tasks = tasks_of(jobs.train, (*BASE, *ON_GPU, *BF16), {"default": (), **ZERO}, "cuda")
+    results, exact = run(1, tasks, "nccl"), one_process(*ON_GPU, *FP32)
+    for zero in ZERO:
+        assert_as_accurate(results["train", zero], results["train", "default"], exact)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("zero", ZERO)
-def test_on_one_gpu_bf16_is_as_accurate_as_on_the_default_engine(one_gpu, zero):
-    exact = one_process(*ON_GPU, *FP32)
-    assert_as_accurate(one_gpu["train", zero], one_gpu["train", "default"], exact)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("zero", ZERO)
-def test_on_one_gpu_a_skip_a_rollback_and_a_resume_keep_every_bit(one_gpu, zero):
-    assert_recovers(one_gpu["recover", zero])
+def test_on_one_gpu_a_skip_a_rollback_and_a_resume_keep_every_bit(tmp_path):
+    base = *BASE, *ON_GPU, *BF16, "model.pattern=MM"  # attention would not repeat bit for bit
+    for recovery in run(1, tasks_of(jobs.recover, base, ZERO, tmp_path, "cuda"), "nccl").values():
+        assert_recovers(recovery)
 
 
 @pytest.mark.gpu
