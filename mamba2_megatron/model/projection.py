@@ -49,6 +49,12 @@ def caster_of(projection: nn.Module) -> Caster | None:
     return None if fp8 is None else fp8.input_caster
 
 
+def _even_runs(rows: int) -> list[slice]:
+    """A large matmul is faster without the few rows of dt that spoil its tiling."""
+    even = rows - rows % 256
+    return [slice(even), slice(even, rows)] if 8192 <= even < rows else [slice(rows)]
+
+
 class _AccumulatingLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -61,5 +67,6 @@ class _AccumulatingLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
         dy = dy.flatten(0, -2)
-        add_product(ctx.weight.grad, dy.T, x.flatten(0, -2))
+        for rows in _even_runs(len(ctx.weight)):
+            add_product(ctx.weight.grad[rows], dy.T[rows], x.flatten(0, -2))
         return (dy @ ctx.weight).view(x.shape), None

@@ -13,7 +13,9 @@ from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
 
 TAPS = 4
-BLOCK_CHANNELS, WARPS, FORWARD_STAGES, BACKWARD_STAGES = 256, 2, 10, 6
+BLOCK_CHANNELS, WARPS = 256, 2
+# Four tokens a turn. Triton would not pipeline fewer, as such a loop hands inputs on untouched.
+UNROLL, STAGES = tl.constexpr(4), tl.constexpr(3)
 
 
 def run_length(x: Tensor, longest: int) -> int:
@@ -44,7 +46,7 @@ def conv_forward(
     (b, T, D), run, (x, x_rows, x_stride) = x.shape, run_length(x, 32), _by_rows(x)
     _forward[(b * ceil_div(T, run) * ceil_div(D, BLOCK_CHANNELS),)](
         x, weight, bias, history, seq_idx, y, T, run, x_rows,
-        x_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, FORWARD_STAGES, num_warps=WARPS,
+        x_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -67,8 +69,8 @@ def conv_backward(
     (x, x_rows, x_stride), (dy, dy_rows, dy_stride) = _by_rows(x), _by_rows(dy)
     _backward[(len(d_taps) * ceil_div(D, BLOCK_CHANNELS),)](
         x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, T, run, x_rows, dy_rows,
-        x_stride, dy_stride, dx.stride(1), D, weight.shape[1], silu,
-        BLOCK_CHANNELS, BACKWARD_STAGES, num_warps=WARPS,
+        x_stride, dy_stride, dx.stride(1), D, weight.shape[1], silu, BLOCK_CHANNELS,
+        num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -119,17 +121,11 @@ def _continues(SeqIdx: Pointer, b: Int, t: Int, T: Int) -> Int:
     return continues
 
 
-@triton.jit
-def _shift(x0: Block, x1: Block, x2: Block) -> tuple[Block, ...]:
-    # Triton does not pipeline a loop that hands a variable on untouched.
-    return x0, x1 + 0.0, x2 + 0.0
-
-
 @triton.jit(do_not_specialize=["T", "run", "x_rows"], do_not_specialize_on_alignment=["SeqIdx"])
 def _forward(
     X: Pointer, Weight: Pointer, Bias: Pointer, History: Pointer, SeqIdx: Pointer, Y: Pointer,
     T: Int, run: Int, x_rows: Int, X_STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
-    SILU: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    SILU: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     _, b, start, end, d = _locate(T, run, D, BLOCK)
     X += b * x_rows * X_STRIDE + d
@@ -140,7 +136,7 @@ def _forward(
     sees1 = _continues(SeqIdx, b, start - 1, T)  # whether the last token saw 1 back, and 2
     sees2 = sees1 & _continues(SeqIdx, b, start - 2, T)
 
-    for t in tl.range(start, end, num_stages=STAGES):
+    for t in tl.range(start, end, num_stages=STAGES, loop_unroll_factor=UNROLL):
         x0 = tl.load(X + tl.cast(t, tl.int64) * X_STRIDE, d < D).to(tl.float32)
         same = _continues(SeqIdx, b, t, T)
         sees1, sees2, sees3 = same, same & sees1, same & sees2
@@ -149,7 +145,7 @@ def _forward(
         if SILU:
             y *= sigmoid(y)
         tl.store(Y + (b * T + t) * D + d, y, d < D)
-        x1, x2, x3 = _shift(x0, x1, x2)
+        x1, x2, x3 = x0, x1, x2
 
 
 @triton.jit(
@@ -159,7 +155,7 @@ def _backward(
     X: Pointer, Weight: Pointer, Bias: Pointer, History: Pointer, SeqIdx: Pointer, Dy: Pointer,
     Dx: Pointer, DHistory: Pointer, DTaps: Pointer, T: Int, run: Int, x_rows: Int, dy_rows: Int,
     X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, DX_STRIDE: tl.constexpr, D: tl.constexpr,
-    W: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    W: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, b, start, end, d = _locate(T, run, D, BLOCK)
     X += b * x_rows * X_STRIDE + d
@@ -175,7 +171,7 @@ def _backward(
     dw0, dw1, dw2, dw3, d_bias = zero, zero, zero, zero, zero
 
     # An input's gradient is whole three tokens later, so the walk runs on into the next run.
-    for t in tl.range(start, end + 3, num_stages=STAGES):
+    for t in tl.range(start, end + 3, num_stages=STAGES, loop_unroll_factor=UNROLL):
         exists = only_if(t < T, d < D)
         x0 = tl.load(X + tl.cast(t, tl.int64) * X_STRIDE, exists, 0.0).to(tl.float32)
         g = tl.load(Dy + tl.cast(t, tl.int64) * DY_STRIDE, exists, 0.0).to(tl.float32)
@@ -199,7 +195,7 @@ def _backward(
         g = tl.where(t < end, g, 0.0)
         dw0, dw1, dw2, dw3 = dw0 + g * x0, dw1 + g * x1, dw2 + g * x2, dw3 + g * x3
         d_bias += g
-        x1, x2, x3 = _shift(x0, x1, x2)
+        x1, x2, x3 = x0, x1, x2
 
     DTaps += index * (D * W + D)
     shares = (dw0, dw1, dw2, dw3)

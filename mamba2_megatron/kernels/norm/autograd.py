@@ -18,7 +18,7 @@ from mamba2_megatron.kernels.norm.stages import (
 
 
 def _weight_shares(x: Tensor, groups: int) -> Tensor:
-    return empty(x, backward_programs(len(x), groups), x.shape[1])
+    return empty(x, backward_programs(len(x), x.shape[1] // groups, groups), x.shape[1])
 
 
 def _gives_back_its_input(y: Tensor, weight: Tensor | None) -> bool:

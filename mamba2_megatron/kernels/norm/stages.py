@@ -47,9 +47,10 @@ def strided(t: Tensor | None) -> tuple[Tensor | None, int]:
     return t, t.stride(0)
 
 
-def backward_programs(rows: int, groups: int) -> int:
+def backward_programs(rows: int, width: int, groups: int) -> int:
     """For each group. Each one leaves a row of partial sums of the weight's gradient."""
-    return min(rows, MULTIPROCESSORS if groups == 1 else ceil_div(FULL_GRID, groups))
+    one_is_enough = _tile(width)[2] >= 8  # warps to keep a multiprocessor busy
+    return min(rows, max(1, (MULTIPROCESSORS if one_is_enough else FULL_GRID) // groups))
 
 
 @launcher("y", "total", "squares", "draft")
@@ -102,7 +103,7 @@ def norm_backward(
     """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
-    programs = backward_programs(rows, groups)
+    programs = backward_programs(rows, width, groups)
     stages = 3 if columns * x.element_size() <= 16384 else 1  # while shared memory holds the rows
     _backward[(programs * groups,)](
         *strided(x), *strided(z), *strided(dy), *strided(d_total), weight, squares, d_squares,
