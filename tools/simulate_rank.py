@@ -41,7 +41,8 @@ def simulate(config: Config, gpus: int, rank: int, repeats: int) -> dict[str, An
 def random_batch(config: Config, rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Tokens, and their documents if the run needs them."""
     generator, length = torch.Generator().manual_seed(0), config.data.seq_len
-    tokens = torch.randint(config.model.vocab_size, (rows, length + 1), generator=generator)
+    tp = config.parallel.tp
+    tokens = torch.randint(config.model.vocab_size // tp, (rows, length + 1), generator=generator)
     if not config.data.reset_at_documents:
         return tokens, None
     return tokens, (torch.rand(rows, length, generator=generator) < 1 / DOCUMENT_LENGTH).cumsum(1)
@@ -50,7 +51,8 @@ def random_batch(config: Config, rows: int) -> tuple[torch.Tensor, torch.Tensor 
 def measure(config: Config, repeats: int) -> dict[str, Any]:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda:0" if on_gpu else "cpu")
-    gc.collect()
+    while gc.collect():  # an earlier run's FSDP state takes more than one round to go
+        pass
     if on_gpu:
         torch.cuda.set_device(device)
         torch._C._cuda_clearCublasWorkspaces()  # an earlier run's, one for each of its streams
@@ -76,11 +78,13 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
         torch.cuda.reset_peak_memory_stats()
     optimizer = Optimizer(step.parameters, step.no_weight_decay, config.optim)
     rows = train.global_batch // mesh.dp_size
-    batch = random_batch(config, rows)
+    tokens, documents = random_batch(config, rows)
+    # No other rank will supply an embedding, so the tokens are from this one's rows.
+    tokens += step.model.tp.rank * config.model.vocab_size // config.parallel.tp
 
     def take_step() -> dict[str, float]:
         start = time.perf_counter()
-        step.forward_backward(*batch)
+        step.forward_backward(tokens, documents)
         norm = step.gradient_norm()
         optimizer.step(0.0, norm, skip=torch.zeros((), device=device))
         launched = time.perf_counter()

@@ -105,9 +105,8 @@ def _mlp(work: Workload) -> Activations:
 
 
 def _embedding(work: Workload) -> Activations:
-    """The lookup's gradient is dense, and is cast to fp32 before it is added."""
-    copies = FP32 if work.itemsize == FP32 else work.itemsize + FP32
-    return Activations(0, copies * work.weights[EMBEDDING].size)
+    """The lookup's gradient is cast to fp32, and summed by token into a table as large."""
+    return Activations(0, (work.itemsize + 2 * FP32) * work.tokens * work.model.d_model)
 
 
 def _head(work: Workload) -> Activations:

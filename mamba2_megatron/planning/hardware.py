@@ -53,32 +53,34 @@ FP8_MATMUL_EFFICIENCY = 0.70  # of twice the bf16 rate
 ATTENTION_EFFICIENCY = 0.40  # in the FLOPs that `layer_flops` counts
 PACKED_ATTENTION_EFFICIENCY = 0.26
 MEMORY_EFFICIENCY = 0.80
-KERNEL_SECONDS = 4e-6  # to fill and drain the card, whatever the kernel's size
+KERNEL_SECONDS = 5e-6  # to fill and drain the card, whatever the kernel's size
 
 # Fitted likewise. A short sequence leaves SSD's kernels bound by latency, so they count double.
 SSD_FORWARD = SsdPasses(over_x=4.0, over_states=2.2, kernels=5)
-SSD_BACKWARD = SsdPasses(over_x=7.6, over_states=4.7, kernels=12)
+SSD_BACKWARD = SsdPasses(over_x=7.3, over_states=4.7, kernels=12)
 SSD_STATES = SsdPasses(over_x=1.6, over_states=1.1, kernels=3)  # what `selective` repeats
 ATTENTION_PASSES_OVER_Q = 4, 11  # forward and backward
 
 # Fitted on that machine's CPU: the time that Python takes to launch the work.
 HOST_LAYER_SECONDS = {  # forward and backward
-    EMBEDDING: (0.2e-3, 0.3e-3),
-    MAMBA: (1.1e-3, 1.9e-3),
-    ATTENTION: (0.7e-3, 0.9e-3),
-    MLP: (0.4e-3, 0.6e-3),
-    HEAD: (0.5e-3, 0.3e-3),
+    EMBEDDING: (0.1e-3, 0.5e-3),
+    MAMBA: (1.2e-3, 1.9e-3),
+    ATTENTION: (0.8e-3, 1.1e-3),
+    MLP: (0.45e-3, 0.65e-3),
+    HEAD: (0.6e-3, 0.3e-3),
 }
-HOST_CHECKPOINT_SECONDS = 0.4e-3  # for a layer under `full`, beyond the launches that it repeats
-HOST_STATES_SECONDS = 0.3e-3  # for a Mamba-2 layer under `selective`
-HOST_FP8_SECONDS = 0.25e-3  # for each matrix that is cast
-HOST_COLLECTIVE_SECONDS = 0.06e-3
-HOST_GATHER_SECONDS = 0.1e-3  # these three are for each stored tensor
-HOST_REDUCE_SECONDS = 0.12e-3
-HOST_UPDATE_SECONDS = 0.02e-3
+HOST_CHECKPOINT_SECONDS = 1.8e-3  # for a layer under `full`, beyond the launches that it repeats
+HOST_STATES_SECONDS = 0.25e-3  # for a Mamba-2 layer under `selective`
+HOST_SHARED_GROUP_SECONDS = 0.45e-3  # each way, for one under tp with one group
+HOST_RELAY_SECONDS = 0.3e-3  # each way, for one under cp
+HOST_CAST_SECONDS = 0.17e-3  # for each matrix, to FP8
+HOST_TRANSFER_SECONDS = 0.1e-3
+HOST_BUNDLE_SECONDS = 0.6e-3  # for FSDP to gather or reduce
+HOST_PART_SECONDS = 0.045e-3  # each time that a stored tensor is gathered, reduced or updated
+HOST_DTENSOR_SECONDS = 0.08e-3  # for each stored tensor in a step, under tp
 
 WORKSPACE_BYTES = 96 * 2**20  # cuBLAS keeps these among the tensors
-ALLOCATOR_SLACK = 0.035  # what torch reserves beyond its tensors' bytes
+ALLOCATOR_SLACK = 0.03  # what torch reserves beyond its tensors' bytes
 
 # Assumed, not measured.
 RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code

@@ -6,11 +6,13 @@ The shapes come from the model itself, built on the meta device with one layer o
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from typing import cast
 
 import torch
 
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.model.block import Block
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import layer_flops
 from mamba2_megatron.parallel.bundle import ROW_ALIGNMENT
@@ -32,7 +34,7 @@ class LayerWeights:
     matrix_parts: int  # how many stored tensors there are of each sort
     small_parts: int
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(rows * columns for rows, columns in self.matrices)
 
@@ -41,7 +43,7 @@ class LayerWeights:
 class _WithoutProcesses(TensorParallel):
     ranks: int = 1
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.ranks
 
@@ -72,10 +74,10 @@ class Layers:
             model = LanguageModel(
                 replace(self._model, pattern=pattern), tp=_WithoutProcesses(sequence=sp, ranks=tp)
             )
-        named = {part.name: part for part in model.stored}
+        named, blocks = {part.name: part for part in model.stored}, cast(list[Block], model.layers)
         return {
             EMBEDDING: [named["embedding.weight"]],
-            **{kind: block.stored for kind, block in zip(pattern, model.layers, strict=True)},  # type: ignore[misc]
+            **{kind: block.stored for kind, block in zip(pattern, blocks, strict=True)},
             HEAD: [named["norm_f.weight"], named[model.head_name]],
         }
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from mamba2_megatron.planning import EMBEDDING, HEAD, hardware
 from mamba2_megatron.planning.activations import Activations, activations
@@ -35,53 +36,65 @@ class Memory:
         return self.reserved + self.runtime
 
 
+class _Moment(NamedTuple):
+    """The bytes that come and go during a step."""
+
+    activations: int
+    buffers: int
+    reduced: int  # FSDP's shards of the gradients, which appear as each is first reduced
+
+
 def memory_by_rank(work: Workload) -> list[Memory]:
     by_kind = activations(work)
     return [_memory(work, rank, by_kind) for rank in work.ranks]
 
 
 def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memory:
-    weights, blocks = work.weights, rank.blocks
-    small = sum(count * weights[kind].small for kind, count in rank.layers.items())
-    ends = sum(weights[end].size for end in rank.ends)
-    largest_block = max((weights[kind].size for kind in blocks), default=0)
-    gathered = work.working_matrices(rank) - ends if work.keep_gathered else largest_block
-    block_shard = sum(count * weights[kind].matrix_shard for kind, count in blocks.items())
-    shard = block_shard + sum(weights[end].matrix_shard for end in rank.ends)
-    shard += sum(count * weights[kind].small_shard for kind, count in rank.layers.items())
-
-    copies = work.itemsize * (gathered + ends) + FP32 * small + (2 * gathered if work.fp8 else 0)
-    gradients = FP32 * (gathered + ends + small)
-    # FSDP's shards of the gradients appear as each layer is first reduced, beside the rest.
-    of_blocks, reduced = (FP32 * block_shard, FP32 * shard) if work.uses_fsdp else (0, 0)
-    early = 0 if work.keep_gathered or work.micro_batches == 1 else of_blocks
-    leaving = FP32 * largest_block if work.uses_fsdp else 0  # the last reduction's input
-    streaming = 0 if work.keep_gathered else leaving + work.itemsize * largest_block
+    held = rank.held
+    blocks = held.blocks if work.keep_gathered else held.largest_block
+    copies = work.itemsize * (blocks + held.ends) + FP32 * held.small
+    if work.fp8:
+        copies += 2 * blocks  # by rows and by columns
+    moments = _moments(work, rank, by_kind)
+    peak, closing = max(moments, key=sum), moments[-1]
+    gradients = FP32 * (blocks + held.ends + held.small) + peak.reduced
     # torch's schedules keep a buffer for everything that a step will receive.
     pipeline = FP32 * work.residual * rank.residuals_sent * work.micro_batches
+    buffers = peak.buffers + pipeline + hardware.WORKSPACE_BYTES
+    tensors = 3 * FP32 * held.shard, copies, gradients, peak.activations, buffers
 
-    # Three moments compete, as (activations, buffers, shards of gradients).
-    saved = _most_saved(work, rank, by_kind)
-    scratch = max((by_kind[kind].scratch for kind in blocks), default=0)
-    if HEAD in rank.layers:  # what it saves is gone before a layer's backward pass begins
-        scratch = max(by_kind[HEAD].scratch, scratch - by_kind[HEAD].saved)
-    turning = saved, scratch + streaming, early
-    embedding = by_kind[EMBEDDING].scratch if EMBEDDING in rank.layers else 0
-    others_saved = saved - _saved(work, rank.stages[0], by_kind)
-    returning = others_saved, embedding + leaving, early if others_saved else of_blocks
-    largest_end = max((weights[end].size for end in rank.ends), default=0)
-    closing = 0, FP32 * largest_end if work.uses_fsdp else 0, reduced
-    saved, buffers, shards = max(turning, returning, closing, key=sum)
-
-    state, buffers = 3 * FP32 * shard, buffers + pipeline + hardware.WORKSPACE_BYTES
-    allocated = state + copies + gradients + shards + saved + buffers
-    # The allocator does not lend one stream's memory to another, nor a CUDA graph's to anything.
-    idle = reduced - shards + int(hardware.ALLOCATOR_SLACK * allocated)
-    if work.replays:
-        idle += max(closing[1], _validation(work, by_kind))
+    # The allocator lends no stream's memory to another, nor a CUDA graph's to anything, and it
+    # cannot join freed blocks into one as large as an end's gradient.
+    idle = closing.reduced - peak.reduced + int(hardware.ALLOCATOR_SLACK * sum(tensors))
+    idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
     runtime = hardware.RUNTIME_BYTES + hardware.COMMUNICATOR_BYTES * sum(n > 1 for n in axes)
-    return Memory(state, copies, gradients + shards, saved, buffers, idle, runtime)
+    return Memory(*tensors, idle, runtime)
+
+
+def _moments(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> list[_Moment]:
+    """As a backward pass begins, as it ends, and as the step closes. Any can be the fullest."""
+    held, per_reduced = rank.held, FP32 if work.uses_fsdp else 0
+    leaving = per_reduced * held.largest_block  # FSDP keeps the last reduction's input
+    of_blocks = per_reduced * held.block_shard
+    of_earlier_passes = 0 if work.keep_gathered or work.micro_batches == 1 else of_blocks
+
+    saved = _most_saved(work, rank, by_kind)
+    scratch = max((by_kind[kind].scratch for kind in rank.blocks), default=0)
+    if HEAD in rank.layers:  # what it saves is gone before a layer's backward pass begins
+        scratch = max(by_kind[HEAD].scratch, scratch - by_kind[HEAD].saved)
+    if not work.keep_gathered:  # and the next layer is arriving
+        scratch += leaving + work.itemsize * held.largest_block
+
+    others_saved = saved - _saved(work, rank.stages[0], by_kind)
+    embedding = by_kind[EMBEDDING].scratch if EMBEDDING in rank.layers else 0
+    return [
+        _Moment(saved, scratch, of_earlier_passes),
+        _Moment(
+            others_saved, embedding + leaving, of_earlier_passes if others_saved else of_blocks
+        ),
+        _Moment(0, per_reduced * held.largest_end, per_reduced * held.shard),
+    ]
 
 
 def _saved(work: Workload, stage: dict[str, int], by_kind: dict[str, Activations]) -> int:

@@ -58,7 +58,6 @@ def streaming(work: Workload, size: float, kernels: float = 1) -> float:
 
 
 def layer_passes(work: Workload, kind: str) -> Passes:
-    host_forward, host_backward = hardware.HOST_LAYER_SECONDS[kind]
     if kind == EMBEDDING:
         ops = [_embedding(work)]
     elif kind == HEAD:
@@ -67,8 +66,7 @@ def layer_passes(work: Workload, kind: str) -> Passes:
         middle = {MAMBA: _mamba, ATTENTION: _attention, MLP: _mlp}[kind](work)
         projections = [_projection(work, kind, *shape) for shape in work.weights[kind].matrices]
         ops = [_add_norm(work), *projections, *middle]
-        casts = len(projections) * hardware.HOST_FP8_SECONDS if work.fp8 else 0
-        host_forward, host_backward = host_forward + casts, host_backward + casts
+    host_forward, host_backward = _launching(work, kind)
     forward = Cost(sum(op.forward for op in ops), host_forward)
     backward = Cost(sum(op.backward for op in ops), host_backward)
 
@@ -89,9 +87,18 @@ def blocking(work: Workload, transfers: list[Transfer]) -> Cost:
     network = Network(work)
     return Cost(
         gpu=streaming(work, sum(transfer.size for transfer in transfers), len(transfers)),
-        host=hardware.HOST_COLLECTIVE_SECONDS * len(transfers),
+        host=hardware.HOST_TRANSFER_SECONDS * len(transfers),
         waiting=sum(map(network.seconds, transfers)),
     )
+
+
+def _launching(work: Workload, kind: str) -> tuple[float, float]:
+    extra = 2 * hardware.HOST_CAST_SECONDS if work.fp8 and kind not in ENDS else 0
+    if kind == MAMBA:
+        extra += hardware.HOST_SHARED_GROUP_SECONDS * work.shares_group
+        extra += hardware.HOST_RELAY_SECONDS * (work.layout.cp > 1)
+    forward, backward = hardware.HOST_LAYER_SECONDS[kind]
+    return forward + extra, backward + extra
 
 
 def _matmul(work: Workload, weights: int, tokens: int, fp8: bool = False) -> float:
@@ -181,10 +188,9 @@ def _mlp(work: Workload) -> list[Op]:
 
 
 def _embedding(work: Workload) -> Op:
-    lookup = (3 * work.itemsize + FP32) * work.tokens * work.model.d_model
-    # Its dense gradient is zeroed, cast to fp32 and added.
-    gradient = (2 * work.itemsize + 4 * FP32) * work.weights[EMBEDDING].size
-    return Op(streaming(work, lookup, 2), streaming(work, lookup + gradient, 10))
+    rows = work.tokens * work.model.d_model
+    forward, backward = 3 * work.itemsize + FP32, 3 * work.itemsize + 8 * FP32
+    return Op(streaming(work, forward * rows, 2), streaming(work, backward * rows, 20))
 
 
 def _loss(work: Workload) -> Op:

@@ -15,6 +15,20 @@ from mamba2_megatron.planning.traffic import Network
 Command = Callable[[Estimate], str]  # that would start the run on a layout
 
 AXES = {"tp": "tp", "cp": "cp", "pp": "pp", "shards": "dp", "replicas": "dp, among replicas"}
+COLUMNS = (
+    "dp",
+    "tp",
+    "cp",
+    "pp",
+    "micro-batch",
+    "recompute",
+    "GiB",
+    "step s",
+    "comm.",
+    "MFU",
+    "GPU-hours",
+    "with",
+)
 
 
 def as_text(plan: Plan, command: Command, rows: int) -> str:
@@ -168,8 +182,7 @@ def _layouts(plan: Plan, rows: int) -> Iterator[str]:
     shown = plan.layouts[:rows]
     some = f" ({len(shown)} of {len(plan.layouts)})" * (len(shown) < len(plan.layouts))
     yield f"Layouts that fit, best first{some}:"
-    header = "dp,tp,cp,pp,micro-batch,recompute,GiB,step s,comm.,MFU,GPU-hours,with".split(",")  # noqa: SIM905
-    yield from _table([header, *map(row, shown)])
+    yield from _table([COLUMNS, *map(row, shown)])
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -111,9 +111,10 @@ def _weight_costs(
     # Weights land in FSDP's buffer, and are copied twice. Gradients are copied once, into its own.
     gathering = streaming(work, 5 * work.itemsize * size, kernels=5)
     reducing = streaming(work, 2 * FP32 * size + zeroing, kernels=3)
+    host = hardware.HOST_BUNDLE_SECONDS * len(transfers) + hardware.HOST_PART_SECONDS * parts
     return _WeightCosts(
-        Cost(gathering, hardware.HOST_GATHER_SECONDS * parts, background=gather),
-        Cost(reducing, hardware.HOST_REDUCE_SECONDS * parts, background=reduce),
+        Cost(gathering, host, background=gather),
+        Cost(reducing, host, background=reduce),
         Cost(background=replicate),
     )
 
@@ -124,24 +125,19 @@ def _block_weights(work: Workload, kind: str) -> _WeightCosts:
     costs = _weight_costs(work, weights.size, weights.matrix_parts, [transfers])
     if not work.fp8:
         return costs
-    casts = Cost(streaming(work, 4 * weights.size, kernels=4), 2 * hardware.HOST_FP8_SECONDS)
+    casts = Cost(streaming(work, 4 * weights.size, kernels=4), 2 * hardware.HOST_CAST_SECONDS)
     return costs._replace(gather=costs.gather + casts)
 
 
 def _around_the_passes(work: Workload, rank: Rank) -> tuple[Cost, Cost]:
     """Before the first layer runs and after the last, when nothing can hide a transfer."""
-    blocks = [(work.weights[kind], count) for kind, count in rank.blocks.items()]
-    ends = [work.weights[end] for end in rank.ends]
-    parts = len(ends) + sum(n * work.weights[kind].small_parts for kind, n in rank.layers.items())
+    held, bundles = rank.held, traffic.whole_step_bundles(work, rank)
     gather, reduce, replicate = (
         replace(cost, waiting=cost.background, background=0)
-        for cost in _weight_costs(
-            work, sum(end.size for end in ends), parts, traffic.whole_step_bundles(work, rank)
-        )
+        for cost in _weight_costs(work, held.ends, held.small_parts + len(rank.ends), bundles)
     )
-    shard = sum(n * w.matrix_shard for w, n in blocks) + sum(end.matrix_shard for end in ends)
-    parts += sum(n * w.matrix_parts for w, n in blocks)
     # The norm reads the gradients. AdamW reads and writes them, the weights and both moments.
-    update = Cost(streaming(work, 9 * FP32 * shard), hardware.HOST_UPDATE_SECONDS * parts)
+    per_part = hardware.HOST_PART_SECONDS + hardware.HOST_DTENSOR_SECONDS * (work.layout.tp > 1)
+    update = Cost(streaming(work, 9 * FP32 * held.shard), per_part * held.parts)
     shared = blocking(work, traffic.shared_gradients(work, rank))
     return gather, reduce + replicate + shared + update

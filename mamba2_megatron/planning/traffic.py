@@ -147,9 +147,8 @@ def bundle_transfers(work: Workload, shard: int, itemsize: int) -> BundleTransfe
 
 def whole_step_bundles(work: Workload, rank: Rank) -> list[BundleTransfers]:
     """The small weights and the ends, which are gathered and reduced once on any layout."""
-    small = sum(count * work.weights[kind].small_shard for kind, count in rank.layers.items())
     ends = [bundle_transfers(work, work.weights[e].matrix_shard, work.itemsize) for e in rank.ends]
-    return [bundle_transfers(work, small, FP32), *ends]
+    return [bundle_transfers(work, rank.held.small_shard, FP32), *ends]
 
 
 def residual_transfer(work: Workload) -> Transfer:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA
 from mamba2_megatron.config.schema import Config
@@ -11,6 +12,21 @@ from mamba2_megatron.planning.hardware import GIB, Cluster
 from mamba2_megatron.planning.layers import Layers
 
 FP32 = 4  # bytes
+
+
+class Held(NamedTuple):
+    """A rank's weights in all: in elements, but for the two counts of stored tensors."""
+
+    blocks: int  # the working copies of its layers' matrices, were they all gathered
+    largest_block: int
+    ends: int
+    largest_end: int
+    small: int
+    block_shard: int  # its share of the masters: of those matrices,
+    small_shard: int  # of the small weights,
+    shard: int  # and of everything
+    small_parts: int
+    parts: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +38,7 @@ class Rank:
     layers: Counter[str]  # of all of them together
     ends: list[str]  # the ends whose matrices it holds. A tied matrix counts once
     residuals_sent: int  # for each micro-batch, forward and backward. It receives as many
+    held: Held
 
     @property
     def blocks(self) -> dict[str, int]:
@@ -89,23 +106,38 @@ class Workload:
         enough = (n for n in range(1, sharing) if sharing % n == 0 and keys * n % cp == 0)
         return math.ceil(queries / cp), math.ceil(keys * next(enough, sharing) / cp)
 
-    def working_matrices(self, rank: Rank) -> int:
-        """The elements in all of a rank's working copies, if they were gathered at once."""
-        blocks = sum(count * self.weights[kind].size for kind, count in rank.blocks.items())
-        return blocks + sum(self.weights[end].size for end in rank.ends)
-
     def _rank(self, index: int) -> Rank:
         pp = self.layout.pp
         stages = self.layers.stages(pp * self.layout.interleave)[index::pp]
         layers = stages[0] if len(stages) == 1 else sum(stages, Counter())
-        ends = [end for end in ENDS if end in layers]
+        ends = [end for end in ENDS if end in layers][: 1 if self.model.tie_embeddings else 2]
         sent = 2 * len(stages) - (EMBEDDING in layers) - (HEAD in layers)
-        return Rank(index, stages, layers, ends[:1] if self.model.tie_embeddings else ends, sent)
+        return Rank(index, stages, layers, ends, sent, self._held(layers, ends))
+
+    def _held(self, layers: Counter[str], ends: list[str]) -> Held:
+        every = [(self.weights[kind], n) for kind, n in layers.items()]
+        blocks = [(self.weights[kind], n) for kind, n in layers.items() if kind not in ENDS]
+        at_ends = [self.weights[end] for end in ends]
+        block_shard = sum(n * weights.matrix_shard for weights, n in blocks)
+        small_shard = sum(n * weights.small_shard for weights, n in every)
+        small_parts = sum(n * weights.small_parts for weights, n in every)
+        return Held(
+            blocks=sum(n * weights.size for weights, n in blocks),
+            largest_block=max((weights.size for weights, _ in blocks), default=0),
+            ends=sum(weights.size for weights in at_ends),
+            largest_end=max((weights.size for weights in at_ends), default=0),
+            small=sum(n * weights.small for weights, n in every),
+            block_shard=block_shard,
+            small_shard=small_shard,
+            shard=block_shard + small_shard + sum(weights.matrix_shard for weights in at_ends),
+            small_parts=small_parts,
+            parts=small_parts + len(ends) + sum(n * weights.matrix_parts for weights, n in blocks),
+        )
 
     def _keeps_gathered(self) -> bool:
         if not self.uses_fsdp:
             return True
         if self.layout.keep_gathered is not None:
             return self.layout.keep_gathered
-        needed = (self.itemsize + FP32) * max(map(self.working_matrices, self.ranks))
+        needed = (self.itemsize + FP32) * max(r.held.blocks + r.held.ends for r in self.ranks)
         return 3 * needed < self.cluster.card.memory_gib * GIB

@@ -81,7 +81,7 @@ def test_the_peak_of_a_step_on_one_gpu():
         "precision=fp8",
         "precision=fp32",
         "vocab_size=16384 seq_len=4096 pattern=M",  # the logits, which come in chunks
-        "vocab_size=16384 seq_len=32",  # the embedding's gradient
+        "vocab_size=16384 seq_len=32",  # the embedding's weights
         "dp=4",
         "dp=2 seq_len=32",  # the shards of the gradients
         "dp=4 keep_gathered=false",
