@@ -71,7 +71,7 @@ class _TokenLosses(torch.autograd.Function):
         ctx.shape = hidden.shape
         result = torch.cat(losses).mul_(scale)
         if tp.group is not None:
-            dist.all_reduce(result, group=tp.group)
+            tp.communicate(dist.all_reduce, result)
         return result.view(targets.shape)
 
     @staticmethod
@@ -84,5 +84,5 @@ def _normaliser(logits: Tensor, tp: TensorParallel) -> Tensor:
     """The log-sum-exp over every rank's columns. One number a token travels, never the logits."""
     local = logsumexp(logits)
     gathered = local.new_empty(tp.size, len(local))
-    all_gather(gathered.view(-1), local, group=tp.group)
+    tp.communicate(all_gather, gathered.view(-1), local)
     return gathered.logsumexp(0)

@@ -6,6 +6,8 @@ That share is one contiguous run, so no collective needs a transpose. It is shap
 and only ever meets per-token operations.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +27,8 @@ Collective = Callable[[Tensor], Tensor]
 class TensorParallel:
     group: dist.ProcessGroup | None = None
     sequence: bool = False
+    # Calls a function on tensors. The train step's keeps that call out of its CUDA graphs.
+    on_host: Callable[..., object] = operator.call
 
     @property
     def size(self) -> int:
@@ -33,6 +37,9 @@ class TensorParallel:
     @property
     def rank(self) -> int:
         return 0 if self.group is None else self.group.rank()
+
+    def communicate(self, collective: Callable[..., object], *tensors: Tensor) -> None:
+        self.on_host(functools.partial(collective, group=self.group), *tensors)
 
     def enter(self, x: Tensor) -> Tensor:
         """Give every rank all the tokens, ahead of a column-parallel projection."""
@@ -78,19 +85,19 @@ class TensorParallel:
     def _all_reduce(self, x: Tensor) -> Tensor:
         # In place: both callers pass the fresh result of a matmul, which nothing else reads.
         x = x.detach().contiguous()
-        dist.all_reduce(x, group=self.group)
+        self.communicate(dist.all_reduce, x)
         return x
 
     def _all_gather(self, x: Tensor) -> Tensor:
         b, T, d = x.shape
         whole = x.new_empty(b, T * self.size, d)
-        all_gather(whole.view(-1), x.contiguous().view(-1), group=self.group)
+        self.communicate(all_gather, whole.view(-1), x.contiguous().view(-1))
         return whole
 
     def _reduce_scatter(self, x: Tensor) -> Tensor:
         b, T, d = x.shape
         share = x.new_empty(b, T // self.size, d)
-        reduce_scatter(share.view(-1), x.contiguous().view(-1), group=self.group)
+        self.communicate(reduce_scatter, share.view(-1), x.contiguous().view(-1))
         return share
 
 

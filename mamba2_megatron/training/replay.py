@@ -4,9 +4,13 @@ The host takes longer to launch a small model's kernels than the GPU takes to ru
 """
 
 import gc
+import warnings
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 Action = Callable[[], object]
 
@@ -36,13 +40,13 @@ class Recording:
             finally:
                 self._end()
 
-    def on_host(self, action: Action) -> None:
-        """Call `action` now or, while recording, at this point of every replay."""
+    def on_host(self, action: Callable[..., object], *tensors: Tensor) -> None:
+        """Call `action(*tensors)` now or, while recording, at this point of every replay."""
         if self._graph is None:
-            action()
+            action(*tensors)
             return
         self._end()
-        self._actions.append(action)
+        self._actions.append(partial(action, *map(_borrow, tensors)))
         self._begin()
 
     def replay(self) -> None:
@@ -61,5 +65,14 @@ class Recording:
     def _end(self) -> None:
         graph, self._graph = self._graph, None
         assert graph is not None
-        graph.capture_end()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # two cuts in a row
+            graph.capture_end()
         self._actions.append(graph.replay)
+
+
+def _borrow(t: Tensor) -> Tensor:
+    """The memory of a contiguous tensor but not its ownership, so later graphs can reuse it."""
+    address = t.detach().view(torch.uint8).__cuda_array_interface__
+    lender = SimpleNamespace(__cuda_array_interface__=address)
+    return torch.as_tensor(lender, device=t.device).view(t.dtype)

@@ -91,7 +91,7 @@ class TrainStep:
             connect(self._cp, device)
         tp = TensorParallel()
         if mesh.tp is not None:
-            tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp)
+            tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp, self._on_host)
         with torch.device("meta"):
             self.model = LanguageModel(config, tp=tp, recompute=recompute)
         for module in self.model.modules():
@@ -112,9 +112,9 @@ class TrainStep:
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
         self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
         self._micro_batches: list[_MicroBatch] = []
-        # A graph holds addresses, so the weights must stay in place. None holds a collective.
-        alone = mesh.world_size == mesh.dp_size and self.weights.keep_gathered
-        self._may_replay = cuda_graphs and device.type == "cuda" and alone
+        # A graph holds addresses, so the weights must stay in place. It is cut at each collective.
+        simple = mesh.pp is None and mesh.cp is None and self.weights.keep_gathered
+        self._may_replay = cuda_graphs and device.type == "cuda" and simple
         self._recording = Recording()
         self._recorded_batch: _MicroBatch | None = None
         if seed is not None:
@@ -224,7 +224,10 @@ class TrainStep:
         self, event: Callable[[int, int | None], None], layer: int, then: int | None, *_: Tensor
     ) -> None:
         if self.mesh.fsdp is not None:  # only sharded weights listen, and each call cuts a graph
-            self._recording.on_host(partial(event, layer, then))
+            self._on_host(partial(event, layer, then))
+
+    def _on_host(self, action: Callable[..., object], *tensors: Tensor) -> None:
+        self._recording.on_host(action, *tensors)
 
     def _use_fp8(self, selective: bool) -> None:
         """For the layers' projections. The embedding and the output projection stay in bf16."""

@@ -90,6 +90,9 @@ def eager_and_replayed(run):
         ("dp=1 steps=3 precision=fp8", "MM-"),
         ("dp=2 steps=3 recompute=selective", "MM-"),
         ("dp=2 steps=3 micro_batch=2 recompute=full", "MM-"),
+        ("tp=2 steps=3 packed=0", "M*-"),
+        ("tp=2 sp=1 steps=3 recompute=full", "MM-"),
+        ("tp=2 sp=1 dp=2 steps=3 precision=fp8", "MM-"),
     ],
 )
 def test_replayed_graphs_give_the_same_bits(on_nccl, layout, pattern):
