@@ -59,6 +59,7 @@ HELD_OUT = [
         "model=mamba2_1_3b data.seq_len=65536 train.global_batch=8 train.micro_batch=1 "
         "parallel.tp=2 parallel.sp=true parallel.cp=4 train.recompute=selective",
     ),
+    Case(128, 1, "model=mamba2_1_3b parallel.tp=2 parallel.sp=true train.micro_batch=2"),
 ]
 
 

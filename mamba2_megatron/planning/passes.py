@@ -74,8 +74,8 @@ def layer_passes(work: Workload, kind: str) -> Passes:
         backward += forward + Cost(host=hardware.HOST_CHECKPOINT_SECONDS)
     elif work.recompute == "selective" and kind == MAMBA:
         backward += Cost(_ssd_stage(work, hardware.SSD_STATES), hardware.HOST_STATES_SECONDS)
-    if work.replays:
-        return Passes(Cost(forward.gpu), Cost(backward.gpu))
+    if work.replays:  # only the transfers, which cut the graphs, are left to the host
+        forward, backward = Cost(forward.gpu), Cost(backward.gpu)
     transfers = layer_transfers(work, kind)
     return Passes(
         forward + blocking(work, transfers.forward),

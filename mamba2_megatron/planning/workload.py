@@ -92,12 +92,8 @@ class Workload:
         self.ranks = [self._rank(index) for index in range(layout.pp)]
         self.keep_gathered = self._keeps_gathered()
         varies = self.packed and ATTENTION in model.pattern
-        self.replays = (
-            train.cuda_graphs
-            and gpus == self.dp * self.layout.tp
-            and self.keep_gathered
-            and not varies
-        )
+        steady = layout.cp == layout.pp == 1 and self.keep_gathered and not varies
+        self.replays = train.cuda_graphs and steady
 
     def saves_fp8(self, kind: str) -> bool:
         """Whether a layer's projections save their input as FP8, rather than cast it again."""
