@@ -75,8 +75,8 @@ HOST_SHARED_GROUP_SECONDS = 0.45e-3  # each way, for one under tp with one group
 HOST_RELAY_SECONDS = 0.3e-3  # each way, for one under cp
 HOST_CAST_SECONDS = 0.17e-3  # for each matrix, to FP8
 HOST_TRANSFER_SECONDS = 0.1e-3
-HOST_BUNDLE_SECONDS = 0.6e-3  # for FSDP to gather or reduce
-HOST_PART_SECONDS = 0.045e-3  # each time that a stored tensor is gathered, reduced or updated
+HOST_BUNDLE_SECONDS = 0.65e-3  # for FSDP to gather or reduce
+HOST_PART_SECONDS = 0.03e-3  # each time that a stored tensor is gathered, reduced or updated
 HOST_DTENSOR_SECONDS = 0.08e-3  # for each stored tensor in a step, under tp
 
 WORKSPACE_BYTES = 96 * 2**20  # cuBLAS keeps these among the tensors
