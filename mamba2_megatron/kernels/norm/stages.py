@@ -104,7 +104,8 @@ def norm_backward(
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
     programs = backward_programs(rows, width, groups)
-    stages = 3 if columns * x.element_size() <= 16384 else 1  # while shared memory holds the rows
+    row_bytes = columns * sum(t.element_size() for t in (x, z, dy, d_total) if t is not None)
+    stages = 3 if row_bytes <= 48 * 1024 else 1  # while any card's shared memory holds two rows
     _backward[(programs * groups,)](
         *strided(x), *strided(z), *strided(dy), *strided(d_total), weight, squares, d_squares,
         *strided(dx), *strided(dz), d_update, d_weight, tuple(draft) or None, rows, programs, eps,
