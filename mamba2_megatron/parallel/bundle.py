@@ -101,13 +101,14 @@ class Bundle(nn.Module):
 
     @contextmanager
     def adding_at_once(self) -> Iterator[None]:
-        """Around a backward pass that reaches every copy: one kernel adds all their gradients."""
+        """Around a backward pass: one kernel adds the gradients of all the copies it reaches."""
         totals: list[Any] = [copy.grad for copy, _ in self.copies]
         self.drop_gradients()  # so autograd only stores each, with no kernel
         try:
             yield
             terms: list[Any] = [copy.grad for copy, _ in self.copies]
-            torch._foreach_add_(totals, terms)
+            reached = [index for index, term in enumerate(terms) if term is not None]
+            torch._foreach_add_([totals[i] for i in reached], [terms[i] for i in reached])
         finally:
             for (copy, _), total in zip(self.copies, totals, strict=True):
                 copy.grad = total
