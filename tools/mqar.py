@@ -5,7 +5,7 @@
     python tools/mqar_plot.py runs/mqar mqar.png
 
 Each run leaves one JSON file in FOLDER, and is skipped once that exists. So the same command goes
-on after an interruption, and several processes can share a folder.
+on after an interruption, and processes that take different runs can share a folder.
 """
 
 import argparse

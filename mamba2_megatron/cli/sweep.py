@@ -1,6 +1,6 @@
 """Train every experiment of a family, one after another or as SLURM jobs.
 
-  m2m sweep miniature                            in about a quarter of an hour on a CPU
+  m2m sweep miniature                            in about twenty minutes on a CPU
   m2m sweep scaling --launcher launch/torchrun.sh
   m2m sweep scaling --launcher 'sbatch --nodes=4 slurm/train.sbatch' run.dir=/scratch/me/scaling
   m2m sweep 'scaling/*_125m' train.seed=1 run.dir=runs/seed1
@@ -89,6 +89,8 @@ def _launch_in_turn(commands: dict[str, list[str]]) -> Exit:
     for position, (name, command) in enumerate(commands.items(), 1):
         logger.info("[%d/%d] %s", position, len(commands), shlex.join(command))
         child = subprocess.Popen(command)
+        if stopping:  # the signal came between two runs
+            child.terminate()
         if child.wait() == Exit.INTERRUPTED or stopping:
             logger.info("Stopped at %s. The same command goes on from there.", name)
             return Exit.INTERRUPTED
