@@ -18,8 +18,8 @@ from mamba2_megatron.config.training import (
 )
 from mamba2_megatron.errors import UserError
 
-# The default micro-batch keeps tokens x width x layers on a rank below this. At about 40 bytes of
-# activations for each, that is 20 GB, which leaves an 80 GB card room for the optimizer.
+# The default micro-batch keeps tokens x width x layers on a rank below this. At about 24 bytes of
+# activations for each, that is 12 GB, which leaves an 80 GB card room for the optimizer.
 ACTIVATION_BUDGET = 500_000_000
 
 
