@@ -41,7 +41,7 @@ class CausalConv(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, history, seq_idx = ctx.saved_tensors
-        (b, T, D), run = x.shape, stages.run_length(x, 256)
+        (b, T, D), run = x.shape, stages.run_length(x, 128)
         dx = new_gradient(ctx.slot, x)
         d_taps = empty(x, b * ceil_div(T, run), weight.numel() + D)
         d_history = None if history is None else torch.empty_like(history)

@@ -15,7 +15,7 @@ from mamba2_megatron.kernels.primitives import only_if, sigmoid
 TAPS = 4
 BLOCK_CHANNELS, WARPS = 256, 2
 # Four tokens a turn. Triton would not pipeline fewer, as such a loop hands inputs on untouched.
-UNROLL, STAGES = tl.constexpr(4), tl.constexpr(3)
+UNROLL, STAGES = tl.constexpr(4), tl.constexpr(4)
 
 
 def run_length(x: Tensor, longest: int) -> int:
@@ -171,7 +171,7 @@ def _backward(
     dw0, dw1, dw2, dw3, d_bias = zero, zero, zero, zero, zero
 
     # An input's gradient is whole three tokens later, so the walk runs on into the next run.
-    for t in tl.range(start, end + 3, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for t in tl.range(start, end + UNROLL, num_stages=STAGES, loop_unroll_factor=UNROLL):
         exists = only_if(t < T, d < D)
         x0 = tl.load(X + tl.cast(t, tl.int64) * X_STRIDE, exists, 0.0).to(tl.float32)
         g = tl.load(Dy + tl.cast(t, tl.int64) * DY_STRIDE, exists, 0.0).to(tl.float32)
@@ -187,7 +187,8 @@ def _backward(
         dx3 = dx2 + w2 * tl.where(sees2, g, 0.0)
         dx2 = dx1 + w1 * tl.where(sees1, g, 0.0)
         dx1 = w0 * g
-        tl.store(Dx + (b * T + t - 3) * DX_STRIDE + d, whole, only_if(t - 3 >= start, d < D))
+        own = (t - 3 >= start) & (t - 3 < end)
+        tl.store(Dx + (b * T + t - 3) * DX_STRIDE + d, whole, only_if(own, d < D))
         if History is not None:
             known = only_if((t < 3) & (t - 3 > -W), d < D)
             tl.store(DHistory + (b * (W - 1) + W - 1 + t - 3) * D + d, whole, known)
