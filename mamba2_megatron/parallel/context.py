@@ -7,8 +7,10 @@ Every rank runs the same transfers in the same order, forward, backward and when
 The first rank receives zeros rather than taking another path, so their graphs cannot differ.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from torch import Tensor
 from mamba2_megatron.kernels.columns import slot_of
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.ssd.relay import StateRelay
-from mamba2_megatron.parallel.transfer import exchange, to_device
+from mamba2_megatron.parallel.transfer import OnHost, exchange, to_device
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Span:
     # When decoding: the first token's position, and what attends q to k, v and the earlier keys.
     start: int | Tensor = 0
     cache: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    on_host: OnHost = operator.call
 
     @classmethod
     def of(
@@ -75,15 +78,20 @@ class Span:
 
     def shift(self, x: Tensor, onward: int) -> Tensor:
         """Pass `x` to the span after (1) or before (-1). Return what arrives, or zeros."""
-        assert self.group is not None
-        received, rank = x.new_zeros(x.shape), self.group.rank()
-        send = x.contiguous(), rank + onward
-        exchange(self.group, send=send, receive=(received, rank - onward))
+        group = self.group
+        assert group is not None
+        after, before = group.rank() + onward, group.rank() - onward
+        received = x.new_zeros(x.shape)
+        self.on_host(
+            lambda out, into: exchange(group, send=(out, after), receive=(into, before)),
+            x.contiguous(),
+            received,
+        )
         return received
 
     @property
     def relay(self) -> StateRelay | None:
-        return None if self.group is None else _Relay(self.group)
+        return None if self.group is None else _Relay(self.group, self.on_host)
 
     def to_whole_sequences(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """(b, T, heads, P) -> (b, cp T, heads / cp, P), in one all-to-all.
@@ -100,7 +108,7 @@ class Span:
         if missing := -q.shape[2] % ranks:
             q, k, v = (F.pad(t, (0, 0, 0, missing)) for t in (q, k, v))
         by_rank = [t.unflatten(2, (ranks, -1)).movedim(2, 0) for t in (q, k, v)]
-        spans = _AllToAll.apply(torch.cat(by_rank, dim=3), self.group)  # (cp, b, T, heads / cp, P)
+        spans = _AllToAll.apply(torch.cat(by_rank, dim=3), self)  # (cp, b, T, heads / cp, P)
         return spans.movedim(0, 1).flatten(1, 2).split([t.shape[3] for t in by_rank], dim=2)
 
     def to_span(self, y: Tensor, heads: int) -> Tensor:
@@ -108,7 +116,7 @@ class Span:
         if self.group is None:
             return y
         spans = y.unflatten(1, (self.group.size(), -1)).movedim(1, 0)
-        y = _AllToAll.apply(spans, self.group).movedim(0, 2).flatten(2, 3)
+        y = _AllToAll.apply(spans, self).movedim(0, 2).flatten(2, 3)
         return y if y.shape[2] == heads else y[:, :, :heads]
 
 
@@ -123,13 +131,14 @@ class _Relay:
     """The one serial step. Every rank has already scanned its own span, all at the same time."""
 
     group: dist.ProcessGroup
+    on_host: OnHost
 
     def __call__(self, decay: Tensor, local: Tensor, *, reverse: bool) -> Tensor:
-        rank, onward = self.group.rank(), -1 if reverse else 1
+        group, rank, onward = self.group, self.group.rank(), -1 if reverse else 1
         entering = local.new_zeros(local.shape)
-        exchange(self.group, receive=(entering, rank - onward))
+        self.on_host(lambda t: exchange(group, receive=(t, rank - onward)), entering)
         leaving = torch.addcmul(local, decay[..., None, None], entering).contiguous()
-        exchange(self.group, send=(leaving, rank + onward))
+        self.on_host(lambda t: exchange(group, send=(t, rank + onward)), leaving)
         return entering
 
 
@@ -156,12 +165,12 @@ class _AllToAll(torch.autograd.Function):
     """Entry r of the first dimension goes to rank r. This is its own transpose."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, x: Tensor, span: Span) -> Tensor:
+        ctx.span = span
         received = x.new_empty(x.shape)
-        dist.all_to_all_single(received, x.contiguous(), group=group)
+        span.on_host(partial(dist.all_to_all_single, group=span.group), received, x.contiguous())
         return received
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(gradient, ctx.group), None
+        return _AllToAll.apply(gradient, ctx.span), None

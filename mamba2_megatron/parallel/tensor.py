@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.kernels.columns import split_columns
-from mamba2_megatron.parallel.transfer import all_gather, reduce_scatter
+from mamba2_megatron.parallel.transfer import OnHost, all_gather, reduce_scatter
 
 Collective = Callable[[Tensor], Tensor]
 
@@ -27,8 +27,7 @@ Collective = Callable[[Tensor], Tensor]
 class TensorParallel:
     group: dist.ProcessGroup | None = None
     sequence: bool = False
-    # Calls a function on tensors. The train step's keeps that call out of its CUDA graphs.
-    on_host: Callable[..., object] = operator.call
+    on_host: OnHost = operator.call
 
     @property
     def size(self) -> int:

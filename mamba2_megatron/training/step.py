@@ -39,15 +39,17 @@ class _MicroBatch:
     losses: Tensor  # (b,) scaled and summed over the span; written by the last stage
 
     def given(self) -> list[Tensor]:
-        """What differs from one micro-batch to the next, unless attention or ranks need more."""
-        return [t for t in (self.inputs, self.targets, self.span.seq_idx) if t is not None]
+        """What differs from one micro-batch to the next, unless packed attention needs more."""
+        tensors = self.inputs, self.targets, self.span.seq_idx, self.span.carried
+        return [t for t in tensors if t is not None]
 
     def kind(self) -> tuple[object, ...]:
         return self.inputs.shape, self.scale, self.span.seq_idx is None
 
     def clone(self) -> "_MicroBatch":
-        inputs, targets, *seq_idx = (t.clone() for t in self.given())
-        span = Span(seq_idx=seq_idx[0] if seq_idx else None)
+        inputs, targets, *packing = (t.clone() for t in self.given())
+        seq_idx, carried = packing or (None, None)
+        span = replace(self.span, seq_idx=seq_idx, carried=carried, documents=None)
         return replace(self, inputs=inputs, targets=targets, span=span, losses=self.losses.clone())
 
 
@@ -112,8 +114,8 @@ class TrainStep:
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
         self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
         self._micro_batches: list[_MicroBatch] = []
-        # A graph holds addresses, so the weights must stay in place. It is cut at each collective.
-        simple = mesh.pp is None and mesh.cp is None and self.weights.keep_gathered
+        # A graph holds addresses, so the weights must stay in place. It is cut at each transfer.
+        simple = mesh.pp is None and self.weights.keep_gathered
         self._may_replay = cuda_graphs and device.type == "cuda" and simple
         self._recording = Recording()
         self._recorded_batch: _MicroBatch | None = None
@@ -262,6 +264,7 @@ class TrainStep:
         for start in range(0, len(tokens), self.micro_batch):
             rows = slice(start, start + self.micro_batch)
             span = Span.of(None if documents is None else documents[rows], self.device, self._cp)
+            span = replace(span, on_host=self._on_host)
             batch = _MicroBatch(tokens[rows, :-1], tokens[rows, 1:], span, scale, losses[rows])
             self._micro_batches.append(batch)
         return losses
