@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import machine, wall_ms
+from timing import kernel_ms, machine, wall_ms
 from torch import Tensor, nn
 
 from mamba2_megatron import Mamba2
@@ -90,11 +90,12 @@ def main() -> None:
         row: dict[str, object] = {"host": args.host, "shape": name}
         for who, layer in ("theirs", theirs), ("ours", ours):
             call = (decoding_call if args.host == "decode" else training_call)(layer, u)
-            call()
+            wall_ms(call, repeats=3, rounds=1)  # compiles, tunes and warms up
             torch.cuda.reset_peak_memory_stats()
             row[f"{who}_ms"] = round(wall_ms(call, repeats=10), 4)
             extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
             row[f"{who}_peak_mib"] = extra >> 20
+            row[f"{who}_kernel_ms"] = round(sum(kernel_ms(call, repeats=3).values()), 4)
         print(json.dumps(row), flush=True)
 
 

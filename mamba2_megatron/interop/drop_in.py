@@ -130,8 +130,15 @@ class Mamba2(mamba2.Mamba2):
         self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Read further tokens (b, T, d_model), and update both states in place."""
-        cache = LayerCache(conv_state, ssm_state)
-        y = cache.advance(self.in_proj(hidden_states), lambda *given: self.mix(*given)[0])
+        if self.tp.size > 1:
+            raise UserError("Mamba2 does not support an inference cache together with tp")
+        conv = self.conv1d
+        weights = mamba2.MixWeights(
+            conv.weight, conv.bias, self.dt_bias, self.A_log, self.D, self.norm.weight
+        )
+        y = LayerCache(conv_state, ssm_state).advance(
+            self.in_proj(hidden_states), weights, self.ngroups, self.dt_limit, self.norm_eps
+        )
         return self.out_proj(y), conv_state, ssm_state
 
     def _cache_in(self, inference_params: Any, rows: int) -> LayerCache:

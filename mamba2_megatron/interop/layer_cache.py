@@ -1,14 +1,21 @@
 """One layer's generation cache, laid out as mamba_ssm and Megatron-Core both keep it."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.memory import Continuation
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.kernels.decode import mamba_step
+from mamba2_megatron.kernels.decode.state import WINDOW, MambaState, MambaWeights
+from mamba2_megatron.model.mamba2 import MixWeights, mix
+
+NO_LIMIT = 0.0, math.inf
 
 
 class LayerCache(NamedTuple):
@@ -25,25 +32,59 @@ class LayerCache(NamedTuple):
         self.conv_state.zero_()
         self.ssm_state.zero_()
 
-    def advance(self, projected: Tensor, mix: Callable[[Tensor, Span], Tensor]) -> Tensor:
+    def advance(
+        self,
+        projected: Tensor,
+        weights: MixWeights,
+        groups: int,
+        dt_limit: tuple[float, float] = NO_LIMIT,
+        norm_eps: float = 1e-5,
+    ) -> Tensor:
         """`mix` the tokens that follow those seen so far, and keep what the next call needs."""
         if len(projected) != len(self.ssm_state):
             raise UserError(
                 f"the inference cache holds {len(self.ssm_state)} sequences, but the input has "
                 f"{len(projected)}. Start a new cache for a new batch size"
             )
+        decoder_can = (
+            weights.conv_bias is not None
+            and tuple(dt_limit) == NO_LIMIT
+            and self.ssm_state.element_size() >= 4
+        )
+        if projected.shape[1] == 1 and decoder_can:
+            return _ForwardOnly.apply(
+                projected, lambda token: self._one_token(token, weights, groups, norm_eps)
+            )
         span = Continuation(history=self.conv_state.mT[:, 1:], state=self.ssm_state)
-        return _ForwardOnly.apply(projected, span, mix)
+        run = partial(mix, groups=groups, dt_limit=dt_limit, norm_eps=norm_eps)
+        return _ForwardOnly.apply(projected, lambda tokens: run(tokens, weights, span)[0])
+
+    def _one_token(
+        self, projected: Tensor, weights: MixWeights, groups: int, norm_eps: float
+    ) -> Tensor:
+        """The kernel writes the state as a window ends, so this token ends an empty one."""
+        taps, conv_bias, dt_bias, A_log, skip, norm = weights
+        assert conv_bias is not None
+        inputs, last = self.conv_state.mT, WINDOW - 1
+        (b, _, D), H = inputs.shape, len(A_log)
+        ring = inputs.roll(last - 1, dims=1).contiguous()
+        window, steps = projected.new_zeros(b, WINDOW, D), self.ssm_state.new_zeros(b, H, WINDOW)
+        carried = MambaState(self.ssm_state, ring, window, steps)
+        step = torch.full((), last, device=projected.device)
+        token = projected[:, 0].clone()  # the launch just before may write nothing but this
+        own = MambaWeights(taps[:, 0], conv_bias, dt_bias, A_log, skip)
+        gated = mamba_step(token, own, carried, step).reshape(b, 1, groups, -1)
+        inputs.copy_(ring.roll(-last, dims=1))
+        normalised = F.rms_norm(gated, gated.shape[-1:], eps=norm_eps).flatten(2)
+        return (normalised * norm).to(projected.dtype)
 
 
 class _ForwardOnly(torch.autograd.Function):
     """Keeps the cache out of the graph. Under `no_grad`, gradients would go missing silently."""
 
     @staticmethod
-    def forward(
-        ctx: Any, projected: Tensor, span: Span, mix: Callable[[Tensor, Span], Tensor]
-    ) -> Tensor:
-        return mix(projected, span)
+    def forward(ctx: Any, projected: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        return run(projected)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> None:

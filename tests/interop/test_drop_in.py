@@ -89,9 +89,14 @@ def test_generating_through_inference_params_equals_one_pass(layer, u, pieces):
     assert not any(state.requires_grad for state in params.key_value_memory_dict[3])
 
 
-def test_step_updates_the_states_that_it_is_given(layer, u):
+@pytest.mark.parametrize(
+    "options", [{}, dict(d_conv=3, norm_eps=0.1), dict(conv_bias=False), dict(dt_limit=(0, 0.01))]
+)
+def test_step_updates_the_states_that_it_is_given(u, options):
+    layer = Mamba2(32, dtype=torch.float64, **SIZES, **options)
+    layer.norm.weight.detach().uniform_()
     conv_state, ssm_state = layer.allocate_inference_cache(2, 20)
-    assert (conv_state.shape, ssm_state.shape) == ((2, 96, 4), (2, 4, 16, 8))
+    assert (conv_state.shape, ssm_state.shape) == ((2, 96, layer.d_conv), (2, 4, 16, 8))
     found = [layer.step(token, conv_state, ssm_state)[0] for token in u.split(1, dim=1)]
     torch.testing.assert_close(torch.cat(found, dim=1), layer(u))
 

@@ -169,12 +169,8 @@ class Mixer(MegatronModule):
             if isinstance(holder, Holder):
                 holder()  # Megatron may still be gathering its parameters
         weights = MixWeights(*attrgetter(*WEIGHTS)(self))
-
-        def run(projected: Tensor, span: Span) -> Tensor:
-            return mix(projected, weights, span, groups=self.groups)[0]
-
         if inference_context is None:
-            return run(projected, span)
+            return mix(projected, weights, span, groups=self.groups)[0]
         check_inference(inference_context, span)
         caches = inference_context.key_value_memory_dict
         key = self.layer_number, inference_context.batch_size_offset
@@ -183,7 +179,7 @@ class Mixer(MegatronModule):
                 caches[key].clear()  # in place, as a CUDA graph may hold its address
             else:
                 caches[key] = LayerCache.zeros(len(projected), weights.taps, self.state_shape)
-        return caches[key].advance(projected, run)
+        return caches[key].advance(projected, weights, self.groups)
 
     def mamba_state_shapes_per_request(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (sum(self.convolved.values()), self.d_conv), self.state_shape
