@@ -39,27 +39,18 @@ class Case(NamedTuple):
 
 
 HELD_OUT = [
-    Case(1, 0, "model=mamba2_780m train.global_batch=24 train.micro_batch=8"),
+    Case(1, 0, "model=transformerpp_2_7b train.global_batch=6 train.micro_batch=2"),
     Case(
-        1,
+        8,
         0,
-        "model=mamba2_mlp_attn_2_7b data.reset_at_documents=true train.global_batch=6 "
-        "train.micro_batch=2 train.recompute=selective",
+        "model=mamba2_370m data.reset_at_documents=true train.micro_batch=16 "
+        "train.recompute=selective",
     ),
-    Case(64, 0, "model=mamba2_2_7b parallel=per_node train.micro_batch=4 train.precision=fp8"),
-    Case(256, 0, "model=hybrid_8b train.micro_batch=2 train.recompute=full"),
-    Case(
-        512,
-        128,
-        "model=hybrid_8b parallel.tp=2 parallel.sp=true parallel.pp=4 train.micro_batch=2",
-    ),
-    Case(
-        32,
-        2,
-        "model=mamba2_1_3b data.seq_len=65536 train.global_batch=8 train.micro_batch=1 "
-        "parallel.tp=2 parallel.sp=true parallel.cp=4 train.recompute=selective",
-    ),
-    Case(128, 1, "model=mamba2_1_3b parallel.tp=2 parallel.sp=true train.micro_batch=2"),
+    Case(32, 0, "model=mamba2_attn_2_7b train.micro_batch=4 train.precision=fp8"),
+    Case(256, 1, "model=hybrid_8b parallel.tp=2 parallel.sp=true train.micro_batch=2"),
+    Case(64, 16, "model=mamba2_2_7b parallel.pp=4 parallel.interleave=2 train.micro_batch=4"),
+    Case(16, 3, "model=mamba2_780m data.seq_len=131072 train.global_batch=4 parallel.cp=8"),
+    Case(64, 0, "model=mamba2_1_3b parallel.keep_gathered=false train.micro_batch=2"),
 ]
 
 
@@ -91,6 +82,27 @@ FITTING = [
     launch_bound("M" * 24, 2, "parallel.pp=2", micro_batches=1),
     Case(1, 0, "model=mamba2_130m train.global_batch=32 train.micro_batch=16"),
     Case(512, 0, "model=hybrid_8b parallel.tp=4 parallel.sp=true train.micro_batch=2"),
+    Case(1, 0, "model=mamba2_780m train.global_batch=24 train.micro_batch=8"),
+    Case(
+        1,
+        0,
+        "model=mamba2_mlp_attn_2_7b data.reset_at_documents=true train.global_batch=6 "
+        "train.micro_batch=2 train.recompute=selective",
+    ),
+    Case(64, 0, "model=mamba2_2_7b parallel=per_node train.micro_batch=4 train.precision=fp8"),
+    Case(256, 0, "model=hybrid_8b train.micro_batch=2 train.recompute=full"),
+    Case(
+        512,
+        128,
+        "model=hybrid_8b parallel.tp=2 parallel.sp=true parallel.pp=4 train.micro_batch=2",
+    ),
+    Case(
+        32,
+        2,
+        "model=mamba2_1_3b data.seq_len=65536 train.global_batch=8 train.micro_batch=1 "
+        "parallel.tp=2 parallel.sp=true parallel.cp=4 train.recompute=selective",
+    ),
+    Case(128, 1, "model=mamba2_1_3b parallel.tp=2 parallel.sp=true train.micro_batch=2"),
 ]
 
 
@@ -117,7 +129,12 @@ def compare(case: Case, cluster: Cluster, repeats: int) -> dict[str, Any]:
 def compile_kernels(case: Case) -> None:
     """A few layers of the same widths fill Triton's cache, in little memory."""
     config = case.config()
-    layers = "".join(sorted(set(config.model.pattern))) * 2 * config.parallel.pp
+    layers = (
+        "".join(sorted(set(config.model.pattern)))
+        * 2
+        * config.parallel.pp
+        * config.parallel.interleave
+    )
     rank = case.rank % (case.gpus // config.parallel.pp)
     for place in {0, config.parallel.pp - 1}:
         shallow = replace(config, model=replace(config.model, pattern=layers))
@@ -132,7 +149,7 @@ def main() -> int:
     add("--cases", choices=["held-out", "fitting"], default="held-out")
     add("--only", type=int, nargs="+", metavar="I", help="these cases, counted from 0")
     add("--card", choices=CARDS, default="h100", help="the one in this machine")
-    add("--repeats", type=int, default=2, help="timed steps of each case")
+    add("--repeats", type=int, default=3, help="timed steps of each case")
     add("--warm-up", action="store_true", help="only compile. Several may run at once")
     add("--output", type=Path, help="the JSON file to write")
     args = parser.parse_args()

@@ -23,8 +23,7 @@ def _launcher(gpus: int, per_node: int) -> list[str]:
     if gpus == 1:
         return ["m2m", "train"]
     if gpus <= per_node:
-        torchrun = ["torchrun", "--standalone", f"--nproc-per-node={gpus}"]
-        return [*torchrun, "-m", "mamba2_megatron", "train"]
+        return ["m2m", "train", f"--ranks={gpus}"]
     sizes = [f"--nodes={gpus // per_node}"]
     sizes += [f"--ntasks-per-node={per_node}", f"--gpus-per-node={per_node}"]
     return ["sbatch", *sizes, "slurm/train.sbatch"]

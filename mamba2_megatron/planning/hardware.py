@@ -63,24 +63,26 @@ ATTENTION_PASSES_OVER_Q = 4, 11  # forward and backward
 
 # Fitted on that machine's CPU: the time that Python takes to launch the work.
 HOST_LAYER_SECONDS = {  # forward and backward
-    EMBEDDING: (0.1e-3, 0.5e-3),
-    MAMBA: (1.2e-3, 1.9e-3),
-    ATTENTION: (0.8e-3, 1.1e-3),
-    MLP: (0.45e-3, 0.65e-3),
-    HEAD: (0.6e-3, 0.3e-3),
+    EMBEDDING: (0.1e-3, 0.6e-3),
+    MAMBA: (1.35e-3, 2.15e-3),
+    ATTENTION: (0.9e-3, 1.3e-3),
+    MLP: (0.55e-3, 0.8e-3),
+    HEAD: (0.7e-3, 0.3e-3),
 }
 HOST_CHECKPOINT_SECONDS = 1.8e-3  # for a layer under `full`, beyond the launches that it repeats
-HOST_STATES_SECONDS = 0.25e-3  # for a Mamba-2 layer under `selective`
-HOST_SHARED_GROUP_SECONDS = 0.45e-3  # each way, for one under tp with one group
-HOST_RELAY_SECONDS = 0.3e-3  # each way, for one under cp
+HOST_STATES_SECONDS = 0.5e-3  # for a Mamba-2 layer under `selective`
+HOST_SHARED_GROUP_SECONDS = 0.55e-3  # each way, for one under tp with one group
+HOST_RELAY_SECONDS = 0.8e-3  # each way, for one under cp
+HOST_PACKED_SECONDS = 0.7e-3  # each way, for attention on packed documents
 HOST_CAST_SECONDS = 0.17e-3  # for each matrix, to FP8
-HOST_TRANSFER_SECONDS = 0.1e-3
-HOST_BUNDLE_SECONDS = 0.65e-3  # for FSDP to gather or reduce
-HOST_PART_SECONDS = 0.03e-3  # each time that a stored tensor is gathered, reduced or updated
-HOST_DTENSOR_SECONDS = 0.08e-3  # for each stored tensor in a step, under tp
+HOST_TRANSFER_SECONDS = 0.07e-3
+HOST_BUNDLE_SECONDS = 0.6e-3  # for FSDP to gather or reduce
+HOST_PART_SECONDS = 0.025e-3  # each time that a stored tensor is gathered, reduced or updated
+HOST_DTENSOR_SECONDS = 0.05e-3  # for each stored tensor in a step, under tp
 
 WORKSPACE_BYTES = 96 * 2**20  # cuBLAS keeps these among the tensors
 ALLOCATOR_SLACK = 0.03  # what torch reserves beyond its tensors' bytes
+FRAGMENTED_SLACK = 0.07  # when FSDP works beside CUDA graphs, or frees weights between layers
 
 # Assumed, not measured.
 RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code

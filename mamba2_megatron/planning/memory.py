@@ -65,7 +65,9 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
 
     # The allocator lends no stream's memory to another, nor a CUDA graph's to anything, and it
     # cannot join freed blocks into one as large as an end's gradient.
-    idle = closing.reduced - peak.reduced + int(hardware.ALLOCATOR_SLACK * sum(tensors))
+    fragmented = work.uses_fsdp and (work.replays or not work.keep_gathered)
+    slack = hardware.FRAGMENTED_SLACK if fragmented else hardware.ALLOCATOR_SLACK
+    idle = closing.reduced - peak.reduced + int(slack * sum(tensors))
     idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
     runtime = hardware.RUNTIME_BYTES + hardware.COMMUNICATOR_BYTES * sum(n > 1 for n in axes)

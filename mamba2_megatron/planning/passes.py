@@ -97,6 +97,8 @@ def _launching(work: Workload, kind: str) -> tuple[float, float]:
     if kind == MAMBA:
         extra += hardware.HOST_SHARED_GROUP_SECONDS * work.shares_group
         extra += hardware.HOST_RELAY_SECONDS * (work.layout.cp > 1)
+    if kind == ATTENTION and work.packed:
+        extra += hardware.HOST_PACKED_SECONDS
     forward, backward = hardware.HOST_LAYER_SECONDS[kind]
     return forward + extra, backward + extra
 

@@ -148,6 +148,8 @@ def _time(estimate: Estimate) -> Iterator[str]:
         "the pipeline's bubble": time.bubble,
     }
     yield from (f"  {seconds:7.3f}  {name}" for name, seconds in parts.items() if seconds >= 5e-4)
+    if time.launching > 0.05 * time.total:
+        yield "  Python sets this pace, and may be a third off. Larger micro-batches wait less."
 
 
 def _traffic(estimate: Estimate) -> Iterator[str]:

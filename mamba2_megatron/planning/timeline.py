@@ -67,10 +67,9 @@ def _on_device(cost: Cost) -> float:
 
 def _elapsed(phases: _Phases) -> float:
     """The host starts level with the GPU, and only later may it have work in hand."""
-    return sum(
-        max(sum(map(_on_device, run)), sum(phase.host for phase in run))
-        for run in (phases[:2], phases[2:])
-    )
+    device, host = [_on_device(phase) for phase in phases], [phase.host for phase in phases]
+    # The update is launched last, so the host can hide none of it.
+    return max(sum(device[:2]), sum(host[:2])) + max(sum(device[2:]), sum(host[2:]) + device[-1])
 
 
 def _phases(
