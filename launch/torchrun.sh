@@ -8,11 +8,6 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-$root/.venv/bin/python}
 [[ -n ${PYTHON:-} || -x $python ]] || python=python3
 
-# Left to itself, torchrun dies on SIGUSR1, and kills a worker that needs over 30 s to save.
-# Only torch 2.13 and later can be told to wait longer; older ones ignore the variable.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-1800}
-export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-exec "$python" -m mamba2_megatron.cli.torchrun \
-    --standalone --local-addr=127.0.0.1 --nproc-per-node="${RANKS:-gpu}" \
-    --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
-    "$root/train.py" "$@"
+# The ranks import this checkout, whatever is installed or in the current folder.
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONSAFEPATH=1
+exec "$python" "$root/train.py" --ranks "${RANKS:-gpu}" "$@"

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from mamba2_megatron.cli.options import positive
-from mamba2_megatron.cli.train import add_settings, load_settings
+from mamba2_megatron.cli.train import add_settings, load_settings, settings_arguments
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.planning.hardware import CARDS, Cluster
 
@@ -58,8 +58,7 @@ def run(args: argparse.Namespace) -> None:
     from mamba2_megatron.planning.plan import make_plan
 
     plan = make_plan(config, args.gpus, cluster, open_data=not args.no_data)
-    options = [f"--config-dir={args.config_dir}"] if args.config_dir else []
-    command = partial(launch_command, [*options, *args.overrides], config)
+    command = partial(launch_command, settings_arguments(args), config)
     if args.json:
         print(json.dumps(report.as_json(plan, command, args.top), indent=2), flush=True)
     else:

@@ -1,11 +1,14 @@
 """`python -m mamba2_megatron.cli.torchrun` is torchrun, with the same arguments.
 
 When the ranks end by choice they have said why, so it adds no traceback, and keeps their status.
+`m2m train --ranks` starts its ranks through it.
 """
 
 import logging
+import os
 import signal
 import sys
+from collections.abc import Sequence
 
 import torch
 from torch.distributed import run
@@ -14,17 +17,29 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from mamba2_megatron.training.launch import Exit
 
-ROUTINE = "Sending process", "failed (exitcode", "Received %s death signal"
+# What torchrun logs of an ordinary start or stop, and the loggers that it uses.
+ROUTINE = "Sending process", "failed (exitcode", "Received %s death signal", "\n*****"
+LOGGERS = "run", "elastic.multiprocessing.api", "elastic.agent.server.api"
 
 
-def main() -> int:
-    args = run.parse_args(sys.argv[1:])
+def train_on_this_node(ranks: str, arguments: Sequence[str]) -> int:
+    """Run `m2m train ARGUMENTS` on a number of ranks, or on one for each GPU if it is "gpu"."""
+    # Left to itself, torchrun dies on SIGUSR1, and kills a worker that needs over 30 s to save.
+    # Only torch 2.13 and later can be told to wait longer; older ones ignore the variable.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")
+    signals = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
+    place = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return main([*place, signals, "-m", "mamba2_megatron", "train", *arguments])
+
+
+def main(argv: Sequence[str]) -> int:
+    args = run.parse_args(argv)
     if args.nproc_per_node == "gpu" and not torch.cuda.is_available():
-        advice = "Give a number of CPU ranks, as in: RANKS=2 launch/torchrun.sh"
+        advice = "Give a number of CPU ranks: m2m train --ranks 2, or RANKS=2 launch/torchrun.sh"
         print(f"error: There is no GPU. {advice}", file=sys.stderr)
         return Exit.REFUSED
-    for name in ("multiprocessing.api", "agent.server.api"):
-        logger = logging.getLogger(f"torch.distributed.elastic.{name}")
+    for name in LOGGERS:
+        logger = logging.getLogger(f"torch.distributed.{name}")
         logger.addFilter(lambda record: not str(record.msg).startswith(ROUTINE))
     try:
         run.run(args)
@@ -40,4 +55,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -2,8 +2,9 @@
 
   m2m train                     a tiny model on a built-in corpus, in about a minute
   m2m train model=mamba2_130m 'data.train=[data/web]' run.dir=runs/first
-  torchrun --nproc-per-node 8 -m mamba2_megatron train experiment=pile_1_3b
+  m2m train --ranks gpu experiment=pile_1_3b parallel.tp=2
 
+It is one process, unless --ranks, torchrun or slurm/train.sbatch starts several.
 SIGTERM, SIGUSR1 or Ctrl-C saves and stops the run, and the same command resumes it.
 """
 
@@ -14,17 +15,35 @@ from pathlib import Path
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.launch import Exit, Launch, StopRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
+    parser.add_argument(
+        "--ranks",
+        type=_rank_count,
+        metavar="N",
+        help="start N ranks on this node, under torchrun; gpu starts one for each GPU",
+    )
     parser.add_argument("--show", action="store_true", help="print every setting, and stop")
+
+
+def _rank_count(text: str) -> str:
+    if text != "gpu" and not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text} is neither gpu nor a number above 0")
+    return text
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     """The arguments of `load_settings`."""
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="Hydra overrides, such as optim.lr=1e-3; `m2m train --show` lists every setting",
+    )
     parser.add_argument(
         "--config-dir",
         type=Path,
@@ -33,12 +52,23 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> Exit:
+def settings_arguments(args: argparse.Namespace) -> list[str]:
+    """What `add_settings` read, to hand on to `m2m train`."""
+    return [*([f"--config-dir={args.config_dir}"] if args.config_dir else []), *args.overrides]
+
+
+def run(args: argparse.Namespace) -> int:
     config = load_settings(args.overrides, args.config_dir)
     if args.show:
         print(config.to_yaml(), end="")
         return Exit.DONE
     launch = Launch.from_environment()
+    if args.ranks:
+        if launch.size > 1:
+            raise UserError("A launcher has started the ranks already. Leave out --ranks.")
+        from mamba2_megatron.cli.torchrun import train_on_this_node
+
+        return train_on_this_node(args.ranks, settings_arguments(args))
     config = config.for_ranks(launch.size)
     stop = StopRequest()  # before the slow imports, which a signal would otherwise kill
 

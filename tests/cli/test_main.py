@@ -54,6 +54,13 @@ def test_an_option_may_stand_between_overrides(capsys):
     assert {"  steps: 7", "  seed: 9"} <= set(capsys.readouterr().out.splitlines())
 
 
+def test_ranks_do_not_start_ranks_of_their_own(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["train", "--ranks=2"]) == 2
+    assert "Leave out --ranks" in capsys.readouterr().err
+
+
 def test_each_process_of_a_preparing_job_reports_its_own_mistake(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")

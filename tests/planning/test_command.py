@@ -50,7 +50,7 @@ def corpora(tmp_path_factory):
 
 
 def train_arguments(command):
-    words = shlex.split(command)
+    words = [word for word in shlex.split(command) if not word.startswith("--ranks=")]
     return words[next(i for i, w in enumerate(words) if w in ("train", "slurm/train.sbatch")) + 1 :]
 
 
@@ -84,8 +84,8 @@ def test_the_best_command_trains_and_the_run_is_then_known(plan, corpora):
     ("gpus", "overrides", "launcher"),
     [
         (1, "model=mamba2_370m train.recompute=full", "m2m train"),
-        (4, "model=mamba2_2_7b parallel.tp=2 +parallel.sp=true", "torchrun"),
-        (4, "parallel.engine=deepspeed parallel.zero_stage=3", "torchrun"),
+        (4, "model=mamba2_2_7b parallel.tp=2 +parallel.sp=true", "m2m train --ranks=4"),
+        (4, "parallel.engine=deepspeed parallel.zero_stage=3", "m2m train --ranks=4"),
         (16, "parallel=per_node parallel.shard_within=null 'run.dir=a $b; c'", "sbatch --nodes=2"),
     ],
 )

@@ -1,4 +1,4 @@
-"""How `launch/torchrun.sh` ends."""
+"""How `launch/torchrun.sh`, and so `m2m train --ranks`, ends."""
 
 import os
 import signal
@@ -14,14 +14,22 @@ pytestmark = pytest.mark.slow
 
 def launch(run_dir, *overrides, ranks="2"):
     env = os.environ | CPU_ENV | {"RANKS": ranks, "PYTHON": sys.executable}
+    del env["OMP_NUM_THREADS"]  # as most users have it, which torchrun would remark on
     command = [ROOT / "launch/torchrun.sh", *SMALL, f"run.dir={run_dir}", *overrides]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, env=env, **pipes)
 
 
-@pytest.mark.parametrize(("ranks", "message"), [("2", "no setting optim.l"), ("", "RANKS=2")])
-def test_a_mistake_is_one_line_and_status_2(run_dir, ranks, message):
-    with launch(run_dir, "optim.l=1", ranks=ranks) as launcher:
+@pytest.mark.parametrize(
+    ("ranks", "mistake", "message"),
+    [
+        ("2", "optim.l=1", "no setting optim.l"),  # found by the launcher
+        ("2", "optim.lr=-1", "optim.lr"),  # found by each rank
+        ("", "optim.lr=1", "RANKS=2"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(run_dir, ranks, mistake, message):
+    with launch(run_dir, mistake, ranks=ranks) as launcher:
         [line] = launcher.communicate(timeout=PATIENCE)[0].splitlines()
     assert message in line
     assert launcher.returncode == 2
