@@ -80,5 +80,5 @@ def _start_logging(rank: int, training: bool) -> None:
     logger.handlers = [progress, trouble]
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     logger.propagate = False
-    # Each op names its backend, which is worth its lines only in a run's log.
+    # The kernels name their backend, which is worth a line only in a run's log.
     logger.getChild("kernels").setLevel(logging.NOTSET if training else logging.WARNING)

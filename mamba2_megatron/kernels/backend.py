@@ -22,7 +22,7 @@ def use_triton(op: str, backend: Backend | None, like: Tensor) -> bool:
     if not torch.compiler.is_compiling():
         if backend == "triton":
             _check_triton_can_run(op, like)
-        _log_once(op, backend, like.device.type)
+        _log_once(backend, like.device.type)
     return backend == "triton"
 
 
@@ -50,5 +50,5 @@ def _check_triton_can_run(op: str, like: Tensor) -> None:
 
 
 @cache
-def _log_once(op: str, backend: str, device: str) -> None:
-    logger.info("%s runs on the %s backend (%s)", op, backend, device)
+def _log_once(backend: str, device: str) -> None:
+    logger.info("The kernels run on the %s backend (%s).", backend, device)

@@ -325,4 +325,4 @@ print(ssd(ones, ones[..., 0], torch.zeros(1), ones, ones).flatten().tolist())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.strip() == "[1.0, 2.0]", done.stderr
-    assert "ssd runs on the torch backend" in done.stderr
+    assert "kernels run on the torch backend" in done.stderr
