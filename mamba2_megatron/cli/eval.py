@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> None:
     if args.output and (args.output.exists() or not args.output.parent.is_dir()):
         raise UserError(f"--output {args.output} must be a new file in a folder that exists.")
 
+    from mamba2_megatron.evaluation.perplexity import open_samples, perplexity
     from mamba2_megatron.interop.load import data_settings, find_tokenizer, load_model, open_source
-    from mamba2_megatron.interop.perplexity import open_samples, perplexity
 
     # Everything that can be refused comes before the weights.
     device, dtype = options.placement(args)
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     if tasks:
         # Or datasets would report to a server even when a task's files are local.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-        from mamba2_megatron.interop import harness
+        from mamba2_megatron.evaluation import harness
 
         tokenizer = known or options.needed_tokenizer(args, source)
         manager = harness.find_tasks(tasks, args.include_path)

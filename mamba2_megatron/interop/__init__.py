@@ -1,1 +1,1 @@
-"""Models in and out: Hugging Face, mamba_ssm and lm-evaluation-harness."""
+"""Models in and out: Hugging Face and mamba_ssm. Our layer in other libraries' models."""

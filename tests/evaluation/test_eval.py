@@ -104,7 +104,7 @@ def test_scores_equal_those_of_the_harness_on_our_export(exported, tmp_path, cap
 @pytest.mark.slow
 def test_the_harness_knows_the_papers_tasks():
     pytest.importorskip("lm_eval")
-    from mamba2_megatron.interop.harness import find_tasks
+    from mamba2_megatron.evaluation.harness import find_tasks
 
     assert set(find_tasks(command.PAPER_TASKS, None).all_subtasks) > set(command.PAPER_TASKS)
 

@@ -1,0 +1,1 @@
+"""`m2m eval`: perplexity on token files, and lm-evaluation-harness tasks."""
