@@ -25,11 +25,14 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, args = _parse(sys.argv[1:] if argv is None else argv)
+    command, args, unknown = _parse(sys.argv[1:] if argv is None else argv)
     # In any other command a process works alone, even if a launcher has given it a rank.
     rank = Launch.from_environment().rank if command == "train" else 0
     _start_logging(rank, training=command == "train")
     try:
+        if unknown:  # argparse would print its usage on every rank
+            hint = " A setting is written KEY=VALUE, as in optim.lr=1e-3." * ("overrides" in args)
+            raise UserError(f"Unknown argument {unknown[0]}.{hint} See m2m {command} --help.")
         return int(COMMANDS[command].run(args) or Exit.DONE)
     except UserError as error:
         if rank == 0:
@@ -47,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
-def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
+def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace, list[str]]:
+    """The command, its arguments, and any that it does not know."""
     parser = argparse.ArgumentParser(prog="m2m", description=__doc__)
     parser.add_argument("--version", action="store_true", help="print the version, and stop")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -67,7 +71,7 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     if (name := first.command) is None:
         parser.exit(Exit.REFUSED, parser.format_help())
     # Options may stand between overrides or inputs, which only the command's own parser can allow.
-    return name, commands.choices[name].parse_intermixed_args(argv[1:])
+    return name, *commands.choices[name].parse_known_intermixed_args(argv[1:])
 
 
 def _start_logging(rank: int, training: bool) -> None:

@@ -70,10 +70,13 @@ def test_each_process_of_a_preparing_job_reports_its_own_mistake(tmp_path, monke
 
 
 @pytest.mark.slow
-def test_a_bad_setting_is_printed_once_under_torchrun():
-    result = run(*torchrun(3), "train.stpes=1")
+@pytest.mark.parametrize(
+    ("mistake", "message"), [("train.stpes=1", "There is no setting"), ("--lr=1", "argument --lr")]
+)
+def test_a_mistake_is_printed_once_under_torchrun(mistake, message):
+    result = run(*torchrun(3), mistake)
     assert result.returncode != 0
-    assert result.stderr.count("There is no setting") == 1
+    assert result.stderr.count(message) == 1
 
 
 @pytest.mark.slow
