@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tokenises a corpus on several nodes, one part for each task of a job array.
 #
-#   sbatch --array=0-15 slurm/prepare.sbatch pile/*.jsonl.zst --output data/pile \
+#   sbatch --array=0-15 slurm/prepare.sbatch pile --split train --output data/pile \
 #       --tokenizer EleutherAI/gpt-neox-20b --valid-share 0.001
 #
 # Arguments are those of `m2m prepare`. Submitting again finishes any part that was cut short.

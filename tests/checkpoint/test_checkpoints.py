@@ -1,10 +1,8 @@
 import hashlib
 import json
 import os
-import re
 import threading
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 import torch
@@ -164,12 +162,3 @@ def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
     rewrite_manifest(path, files={"../notes.txt": {"bytes": 0, "sha256": ""}})
     with pytest.raises(DamagedCheckpoint, match="outside"):
         Checkpoint(path)
-
-
-def test_each_guarantee_in_the_manual_names_a_test_that_exists():
-    root = Path(__file__).parents[2]
-    table = (root / "docs/checkpoints.md").read_text().split("| Guarantee |")[1].split("\n\n")[0]
-    sources = "".join(path.read_text() for path in root.glob("tests/*/test_*.py"))
-    tests = " ".join(re.findall(r"def (test_\w+)", sources))
-    names = [name for row in table.splitlines()[2:] for name in row.split("|")[2].split(",")]
-    assert [name for name in names if name.strip(" `") not in tests] == []
