@@ -156,15 +156,7 @@ def _engine_obstacles(layout: ParallelConfig) -> Iterator[str]:
             )
 
 
-def check_layout(
-    model: ModelConfig,
-    parallel: ParallelConfig,
-    *,
-    world_size: int,
-    seq_len: int,
-    global_batch: int,
-    micro_batch: int,
-) -> None:
+def check_layout(job: Job, parallel: ParallelConfig) -> None:
     """Refuse a layout that cannot work, and name the nearest that can."""
     if parallel.engine not in ENGINES:
         choices = " or ".join(ENGINES)
@@ -177,7 +169,6 @@ def check_layout(
         value = getattr(parallel, name)
         if value is not None and value < 1:
             raise UserError(f"parallel.{name} is {value}. It must be 1 or more.")
-    job = Job(model, world_size, seq_len, global_batch, micro_batch)
     if obstacle := job.obstacle(parallel):
         nearest = [_as_overrides(layout, parallel) for layout in job.layouts(parallel)[:3]]
         advice = "The nearest layouts that work:" if nearest else "No other layout works either."

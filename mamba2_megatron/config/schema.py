@@ -53,14 +53,7 @@ class Config:
         job = Job(
             self.model, world_size, self.data.seq_len, train.global_batch, train.micro_batch or 1
         )
-        check_layout(
-            self.model,
-            self.parallel,
-            world_size=world_size,
-            seq_len=job.seq_len,
-            global_batch=job.global_batch,
-            micro_batch=job.micro_batch,
-        )
+        check_layout(job, self.parallel)
         micro_batch = train.micro_batch or self._largest_micro_batch(job)
         return replace(self, train=replace(train, micro_batch=micro_batch))
 

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.hub import fetch
 
 BYTES = "bytes"
 BYTES_END_TOKEN = 256
@@ -114,17 +115,13 @@ def load_tokenizer(name: str, end_token: str | None = None) -> TokenizerRecord:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
     files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
-    except Exception as error:  # the hub's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
+        return fetch(name, *files)
+    except UserError as error:
         raise UserError(
-            f"The tokenizer {name} is not a folder, and the hub did not give it ({reason}). "
-            "Give a hub name such as "
-            f"EleutherAI/gpt-neox-20b, a folder that holds tokenizer.json, or {BYTES}."
+            f"The tokenizer {error} Give a hub name such as EleutherAI/gpt-neox-20b, a folder that "
+            f"holds tokenizer.json, or {BYTES}."
         ) from error
 
 

@@ -20,8 +20,6 @@ class TrainingData:
     """Sample k depends on the seed, the data and k alone, so a run's place is one integer."""
 
     def __init__(self, config: DataConfig, seed: int, vocab_size: int) -> None:
-        if config.seq_len < 1:
-            raise UserError(f"data.seq_len is {config.seq_len}. Set it to 1 or more.")
         weights = parse_sources("data.train", config.train)
         train = [_open("data.train", prefix) for prefix in weights]
         valid = [

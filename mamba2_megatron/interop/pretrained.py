@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.hub import fetch
 from mamba2_megatron.interop.formats import format_of
 from mamba2_megatron.interop.formats.base import EMBEDDING, Format, Settings, stacked_shape
 from mamba2_megatron.interop.weight_files import (
@@ -119,20 +120,9 @@ def read_note(folder: Path) -> dict[str, Any]:
 
 def download(name: str) -> Path:
     """A hub model's settings, tokenizer and one kind of weights. No code is fetched."""
-    from huggingface_hub import snapshot_download
-
-    def fetch(*patterns: str) -> Path:
-        try:
-            return Path(snapshot_download(name, allow_patterns=list(patterns)))
-        except Exception as error:  # the hub's errors share no base class
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(
-                f"{name} is not a folder, and the hub did not give it: {reason}"
-            ) from error
-
-    folder = fetch("config.json", NOTE, "tokenizer*.json", "special_tokens_map.json")
+    folder = fetch(name, "config.json", NOTE, "tokenizer*.json", "special_tokens_map.json")
     _architecture(folder)  # refuse it before the large files
-    fetch(SAFETENSORS, SAFETENSORS + INDEX, "model-*.safetensors")
+    fetch(name, SAFETENSORS, SAFETENSORS + INDEX, "model-*.safetensors")
     if not any(folder.glob("model*.safetensors")):
-        fetch(PICKLE, PICKLE + INDEX, "pytorch_model-*.bin")
+        fetch(name, PICKLE, PICKLE + INDEX, "pytorch_model-*.bin")
     return folder

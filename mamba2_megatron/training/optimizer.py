@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.config.training import OptimConfig
+from mamba2_megatron.parallel.bundle import local
 from mamba2_megatron.training.adamw import MOMENTS, Slot, update
 
 
@@ -53,10 +54,6 @@ class Optimizer:
     def _slot(self, name: str) -> Slot:
         parameter = self._parameters[name]
         exp_avg, exp_avg_sq = (self.moments[f"{name}/{moment}"].values for moment in MOMENTS)
-        gradient = _local(parameter.grad).contiguous()
-        return Slot(_local(parameter), gradient, exp_avg, exp_avg_sq, self._counts[name])
-
-
-def _local(tensor: Tensor | None) -> Tensor:
-    assert tensor is not None
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        assert parameter.grad is not None
+        gradient = local(parameter.grad).contiguous()
+        return Slot(local(parameter), gradient, exp_avg, exp_avg_sq, self._counts[name])

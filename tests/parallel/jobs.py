@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.config.parallel import ParallelConfig, check_layout
+from mamba2_megatron.config.parallel import Job, ParallelConfig, check_layout
 from mamba2_megatron.model.size import stored_tensors
 from mamba2_megatron.parallel.bundle import local
 from mamba2_megatron.parallel.mesh import Mesh
@@ -69,13 +69,8 @@ class Run:
 
     def build(self, **options):
         sizes = {"seq_len": self.seq_len, "micro_batch": self.micro_batch}
-        check_layout(
-            self.model,
-            self.layout,
-            world_size=self.world_size,
-            global_batch=self.global_batch,
-            **sizes,
-        )
+        job = Job(self.model, self.world_size, global_batch=self.global_batch, **sizes)
+        check_layout(job, self.layout)
         mesh, device = Mesh(self.layout, self.device), torch.device(self.device)
         options = {"precision": self.precision, "recompute": self.recompute, **options}
         return TrainStep(self.model, mesh, device, **sizes, **options)

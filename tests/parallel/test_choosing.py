@@ -8,7 +8,7 @@ from itertools import combinations, pairwise
 import pytest
 import yaml
 
-from mamba2_megatron.config.parallel import ParallelConfig, check_layout
+from mamba2_megatron.config.parallel import Job, ParallelConfig, check_layout
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import layer_flops
 from mamba2_megatron.parallel.pipeline import balance
@@ -44,22 +44,22 @@ JOB = {"world_size": 8, "seq_len": 32, "global_batch": 16, "micro_batch": 2}
 def test_a_refusal_gives_the_reason_and_layouts_that_work(layout, model, job, reason):
     model, job = replace(HYBRID, **model), JOB | job
     with pytest.raises(UserError, match=reason) as refusal:
-        check_layout(model, ParallelConfig(**layout), **job)
+        check_layout(Job(model, **job), ParallelConfig(**layout))
     offers = str(refusal.value).splitlines()[1:]
     assert offers
     for offer in offers:
         overrides = {k: yaml.safe_load(v) for k, v in re.findall(r"parallel\.(\w+)=(\w+)", offer)}
-        check_layout(model, ParallelConfig(**layout | overrides), **job)
+        check_layout(Job(model, **job), ParallelConfig(**layout | overrides))
 
 
 def test_the_nearest_layout_comes_first():
     with pytest.raises(UserError, match=r"work:\n  parallel.tp=2 parallel.cp=2 parallel.pp=1\n"):
-        check_layout(HYBRID, ParallelConfig(tp=4, cp=2), **JOB)
+        check_layout(Job(HYBRID, **JOB), ParallelConfig(tp=4, cp=2))
 
 
 def test_a_size_below_one_is_refused():
     with pytest.raises(UserError, match=r"parallel\.cp is 0"):
-        check_layout(HYBRID, ParallelConfig(cp=0), **JOB)
+        check_layout(Job(HYBRID, **JOB), ParallelConfig(cp=0))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -83,4 +83,4 @@ def test_long_attention_gets_a_stage_nearly_to_itself():
 
 def test_an_engine_that_does_not_exist_is_refused():
     with pytest.raises(UserError, match=r"parallel\.engine=horovod is not supported"):
-        check_layout(HYBRID, ParallelConfig(engine="horovod"), **JOB)
+        check_layout(Job(HYBRID, **JOB), ParallelConfig(engine="horovod"))
