@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--include-path", type=Path, metavar="DIR", help="a folder of your own tasks")
     add("--num-fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's)")
     add("--limit", type=count, metavar="N", help="score only N samples of each file or task")
-    add("--seq-len", type=count, metavar="T", help="default: the run's data.seq_len, or 2048")
-    add("--batch-size", type=count, default=8, metavar="N", help="default: 8")
+    add("--seq-len", type=count, metavar="T", help="the longest input (default: the run's or 2048)")
+    add("--batch-size", type=count, default=8, metavar="N", help="rows in one pass (default: 8)")
     add("--output", type=Path, metavar="FILE", help="also write the scores to a new JSON file")
     options.add_placement(parser)
 

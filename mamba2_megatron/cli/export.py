@@ -16,7 +16,12 @@ from mamba2_megatron.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser)
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["hf", "mamba_ssm"], default="hf", help="default: hf")
+    parser.add_argument(
+        "--format",
+        choices=["hf", "mamba_ssm"],
+        default="hf",
+        help="the library to write for (default: hf)",
+    )
     options.add_dtype(parser, default="fp32")
     parser.add_argument(
         "--shard-size",

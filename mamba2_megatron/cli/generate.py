@@ -36,12 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.positive(int),
         default=128,
         metavar="N",
-        help="default: 128",
+        help="for each prompt; the end token also stops it (default: 128)",
     )
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: 1 when sampling)")
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
-    add("--seed", type=int, help="default: a new one, which is printed")
+    add("--seed", type=int, help="for sampling (default: a new one, which is printed)")
     add("--json", action="store_true", help="print one line for each prompt, with its completion")
     options.add_placement(parser)
 

@@ -30,7 +30,9 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def add_dtype(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], help=f"default: {default}")
+    parser.add_argument(
+        "--dtype", choices=[*DTYPES, *DTYPES.values()], help=f"of the weights (default: {default})"
+    )
 
 
 def add_placement(parser: argparse.ArgumentParser) -> None:

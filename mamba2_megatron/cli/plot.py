@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .png, .svg or .pdf, which is replaced if it exists (default: plot.png)",
     )
-    add("--panels", nargs="+", choices=PANELS, default=PANELS, help="default: all three")
+    add("--panels", nargs="+", choices=PANELS, default=PANELS, help="to draw (default: all three)")
     add("--valid", metavar="NAME", help="the validation source (default: the one most runs have)")
-    add("--title", default="", metavar="TEXT")
+    add("--title", default="", metavar="TEXT", help="shown above the panels")
 
 
 def run(args: argparse.Namespace) -> None:

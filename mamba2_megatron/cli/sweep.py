@@ -1,7 +1,7 @@
 """Train every experiment of a family, one after another or as SLURM jobs.
 
   m2m sweep miniature                            in about twenty minutes on a CPU
-  m2m sweep scaling --launcher launch/torchrun.sh
+  m2m sweep scaling --launcher 'm2m train --ranks gpu'
   m2m sweep scaling --launcher 'sbatch --nodes=4 slurm/train.sbatch' run.dir=/scratch/me/scaling
   m2m sweep 'scaling/*_125m' train.seed=1 run.dir=runs/seed1
 
@@ -30,7 +30,7 @@ ONE_PROCESS = [sys.executable, "-m", "mamba2_megatron", "train"]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("family", metavar="FAMILY", help="a family, or FAMILY/PATTERN for some of it")
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, for every run")
     add(
         "--launcher",
         metavar="COMMAND",

@@ -18,7 +18,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from mamba2_megatron.training.launch import Exit
 
 # What torchrun logs of an ordinary start or stop, and the loggers that it uses.
-ROUTINE = "Sending process", "failed (exitcode", "Received %s death signal", "\n*****"
+ROUTINE = "Sending process", "failed (exitcode", "\n*****"
+SIGNALLED = "Received %s death signal"
 LOGGERS = "run", "elastic.multiprocessing.api", "elastic.agent.server.api"
 
 
@@ -39,8 +40,7 @@ def main(argv: Sequence[str]) -> int:
         print(f"error: There is no GPU. {advice}", file=sys.stderr)
         return Exit.REFUSED
     for name in LOGGERS:
-        logger = logging.getLogger(f"torch.distributed.{name}")
-        logger.addFilter(lambda record: not str(record.msg).startswith(ROUTINE))
+        logging.getLogger(f"torch.distributed.{name}").addFilter(_is_news)
     try:
         run.run(args)
     except SignalException as error:
@@ -52,6 +52,12 @@ def main(argv: Sequence[str]) -> int:
             raise
         return statuses.pop()
     return Exit.DONE
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    if str(record.msg).startswith(SIGNALLED):
+        print("\nWaiting for the ranks to finish this step, save and stop.", file=sys.stderr)
+    return not str(record.msg).startswith((*ROUTINE, SIGNALLED))
 
 
 if __name__ == "__main__":

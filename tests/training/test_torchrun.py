@@ -42,6 +42,7 @@ def test_ctrl_c_saves_and_ends_without_a_traceback(run_dir):
         finally:
             launcher.send_signal(signal.SIGINT)
         output, _ = launcher.communicate(timeout=PATIENCE)
+    assert "Waiting for the ranks" in output
     assert output.endswith(f"Stopped after step {saved_steps(run_dir)[-1]}.\n")
     assert launcher.returncode == 130
 
