@@ -39,7 +39,6 @@ class _AccumulatingLookUp(torch.autograd.Function):
         rows = torch.searchsorted(ordered, tokens)
         dy = dy.flatten(0, -2).to(total.dtype)
         sums = torch.ops.aten.embedding_dense_backward(dy, rows, len(rows), -1, False)
-        total.index_add_(
-            0, ordered, sums
-        )  # all but one of a token's rows are zero: the bits repeat
+        # All but one of a token's rows are zero, so the order of the additions changes no bit.
+        total.index_add_(0, ordered, sums)
         return None, None
