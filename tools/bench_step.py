@@ -44,18 +44,7 @@ def random_tokens(config: Config, micro_batches: int) -> torch.Tensor:
 
 
 def our_step(config: Config, micro_batches: int) -> Callable[[], object]:
-    train = config.train
-    assert train.micro_batch
-    step = TrainStep(
-        config.model,
-        Mesh(config.parallel, GPU.type),
-        GPU,
-        seq_len=config.data.seq_len,
-        micro_batch=train.micro_batch,
-        seed=None,
-        precision=train.precision.replace("auto", "bf16"),
-        recompute=train.recompute,
-    )
+    step = TrainStep.of(config, Mesh(config.parallel, GPU.type), GPU)
     step.load(lambda part: part.fill(torch.empty(part.shape, device=GPU), None))
     tokens, documents = random_tokens(config, micro_batches), None
     if config.data.reset_at_documents:

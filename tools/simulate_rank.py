@@ -57,21 +57,9 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
         torch.cuda.set_device(device)
         torch._C._cuda_clearCublasWorkspaces()  # an earlier run's, one for each of its streams
         torch.cuda.empty_cache()
-    train, length = config.train, config.data.seq_len
-    precision = train.precision.replace("auto", "bf16" if on_gpu else "fp32")
+    train, length = config.for_device(device.type).train, config.data.seq_len
     mesh = Mesh(config.parallel, device.type)
-    assert train.micro_batch is not None
-    step = TrainStep(
-        config.model,
-        mesh,
-        device,
-        seq_len=length,
-        micro_batch=train.micro_batch,
-        seed=None,
-        precision=precision,
-        recompute=train.recompute,
-        cuda_graphs=train.cuda_graphs,
-    )
+    step = TrainStep.of(config, mesh, device)
     step.load(lambda part: part.fill(torch.empty(part.shape, device=device), None))
     if on_gpu:  # the trainer draws its initial weights on the CPU
         torch.cuda.empty_cache()
@@ -92,7 +80,7 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
         return {"s": time.perf_counter() - start, "host_s": launched - start, "norm": norm_value}
 
     # The first micro-batch compiles, and the second may record CUDA graphs.
-    for _ in range(1 if rows > train.micro_batch else 2):
+    for _ in range(1 if rows > step.micro_batch else 2):
         take_step()
     steps = [take_step() for _ in range(repeats)]
     compute = statistics.median(taken["s"] for taken in steps)
@@ -103,9 +91,9 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
         "parallel": asdict(config.parallel) | {"dp": mesh.dp_size},
         "kept_gathered": step.weights.keep_gathered,
         "seq_len": length,
-        "micro_batch": train.micro_batch,
-        "micro_batches": rows // train.micro_batch,
-        "precision": precision,
+        "micro_batch": step.micro_batch,
+        "micro_batches": rows // step.micro_batch,
+        "precision": train.precision,
         "recompute": train.recompute,
         "compute_s": compute,
         "steps": steps,

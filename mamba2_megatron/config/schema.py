@@ -57,6 +57,13 @@ class Config:
         micro_batch = train.micro_batch or self._largest_micro_batch(job)
         return replace(self, train=replace(train, micro_batch=micro_batch))
 
+    def for_device(self, device_type: str) -> Self:
+        """These settings, with the precision chosen."""
+        if self.train.precision != "auto":
+            return self
+        precision = "bf16" if device_type == "cuda" else "fp32"
+        return replace(self, train=replace(self.train, precision=precision))
+
     def _check(self) -> None:
         for group in (self.model, self.train, self.optim, self.run, self.checkpoint, self.guard):
             group.check()

@@ -78,12 +78,8 @@ class Mamba2(mamba2.Mamba2):
             dtype=dtype,
             **ours,
         )
-        self.d_conv, self.expand, self.ngroups, self.chunk_size = (
-            d_conv,
-            expand,
-            ngroups,
-            chunk_size,
-        )
+        self.d_conv, self.expand, self.ngroups = d_conv, expand, ngroups
+        self.chunk_size = chunk_size
         self.d_ssm, self.nheads = self.d_inner, self.d_inner // headdim
         self.D.data = self.D.data.to(torch.promote_types(self.D.dtype, torch.float32))
         for parameter in self.dt_bias, self.A_log, self.D:
@@ -132,13 +128,8 @@ class Mamba2(mamba2.Mamba2):
         """Read further tokens (b, T, d_model), and update both states in place."""
         if self.tp.size > 1:
             raise UserError("Mamba2 does not support an inference cache together with tp")
-        conv = self.conv1d
-        weights = mamba2.MixWeights(
-            conv.weight, conv.bias, self.dt_bias, self.A_log, self.D, self.norm.weight
-        )
-        y = LayerCache(conv_state, ssm_state).advance(
-            self.in_proj(hidden_states), weights, self.ngroups, self.dt_limit, self.norm_eps
-        )
+        projected, cache = self.in_proj(hidden_states), LayerCache(conv_state, ssm_state)
+        y = cache.advance(projected, self.mix_weights, self.ngroups, self.dt_limit, self.norm_eps)
         return self.out_proj(y), conv_state, ssm_state
 
     def _cache_in(self, inference_params: Any, rows: int) -> LayerCache:

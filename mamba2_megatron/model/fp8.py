@@ -6,15 +6,8 @@ import torch
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.kernels.fp8 import (
-    ALIGNMENT,
-    PRECISE,
-    WIDE_RANGE,
-    Caster,
-    Fp8,
-    accumulate,
-    product,
-)
+from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Caster, Fp8, accumulate, product
+from mamba2_megatron.model.gpu_limits import fp8_obstacle
 
 
 class Fp8Weight:
@@ -24,12 +17,8 @@ class Fp8Weight:
     """
 
     def __init__(self, weight: Tensor, recast: bool = False) -> None:
-        if any(size % ALIGNMENT for size in weight.shape):
-            raise UserError(
-                f"train.precision=fp8 needs each side of a projection to be a multiple of "
-                f"{ALIGNMENT} on every rank, and one is {weight.shape[0]} x {weight.shape[1]}. "
-                "Change the model's widths or parallel.tp, or use bf16."
-            )
+        if obstacle := fp8_obstacle(*weight.shape):
+            raise UserError(obstacle)
         self.weight, self.recast = weight, recast
         self._copies: Fp8 | None = None
         self._caster = Caster(PRECISE, weight.device)

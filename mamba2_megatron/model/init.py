@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from mamba2_megatron.parallel.stored import Fill, Stored, by_parameter
 from mamba2_megatron.parallel.tensor import TensorParallel
 
+A_RANGE = 1, 16
+DT_MIN, DT_MAX, DT_FLOOR = 0.001, 0.1, 1e-4
+
 # Each fills `out`. Layers bind the rest with `partial`, which unlike a closure can be pickled.
 Random = torch.Generator | None
 
@@ -81,6 +84,21 @@ def convolution(
         *stacked("conv1d.weight", rows, (1, width), taps, shared),
         *stacked("conv1d.bias", rows, (), by_fan_in(width), shared),
     ]
+
+
+def recurrence(
+    heads: int,
+    A_range: tuple[float, float] = A_RANGE,
+    dt_min: float = DT_MIN,
+    dt_max: float = DT_MAX,
+    dt_floor: float = DT_FLOOR,
+) -> list[Stored]:
+    fills: dict[str, Fill] = {
+        "dt_bias": partial(step_bias, low=dt_min, high=dt_max, floor=dt_floor),
+        "A_log": partial(log_of_uniform, between=A_range),
+        "D": ones,
+    }
+    return [Stored(name, (heads,), fill, weight_decay=False) for name, fill in fills.items()]
 
 
 def local_rows(stored: list[Stored], parameter: str, tp: TensorParallel) -> list[int]:

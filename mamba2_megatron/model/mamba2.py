@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,10 +37,10 @@ class Mamba2(nn.Module):
         headdim: int = 64,
         *,
         ngroups: int = 1,
-        A_init_range: tuple[float, float] = (1, 16),
-        dt_min: float = 0.001,
-        dt_max: float = 0.1,
-        dt_init_floor: float = 1e-4,
+        A_init_range: tuple[float, float] = init.A_RANGE,
+        dt_min: float = init.DT_MIN,
+        dt_max: float = init.DT_MAX,
+        dt_init_floor: float = init.DT_FLOOR,
         dt_limit: tuple[float, float] = (0.0, math.inf),
         layer_idx: int | None = None,
         norm_eps: float = 1e-5,
@@ -67,15 +66,11 @@ class Mamba2(nn.Module):
 
         shared = ("B", "C") if self.shares_group else ()
         convolved = {"x": d_inner, "B": ngroups * d_state, "C": ngroups * d_state}
-        step_bias = partial(init.step_bias, low=dt_min, high=dt_max, floor=dt_init_floor)
-        log_rate = partial(init.log_of_uniform, between=A_init_range)
         in_proj = init.input_projection({"z": d_inner, **convolved, "dt": heads}, d_model, shared)
         self.stored = [
             *(replace(part, may_pad=True) for part in in_proj),
             *init.convolution(convolved, d_conv, shared, conv_init),
-            Stored("dt_bias", (heads,), step_bias, weight_decay=False),
-            Stored("A_log", (heads,), log_rate, weight_decay=False),
-            Stored("D", (heads,), init.ones, weight_decay=False),
+            *init.recurrence(heads, A_init_range, dt_min, dt_max, dt_init_floor),
             Stored("norm.weight", (d_inner,), init.ones),
             init.output_projection(d_model, d_inner, residual_branches),
         ]
@@ -107,14 +102,15 @@ class Mamba2(nn.Module):
         out, squares = self.tp.leave_with(self.out_proj(y), squares)
         return divide_by_rms(out, squares, self.d_inner, self.norm_eps)
 
+    @property
+    def mix_weights(self) -> "MixWeights":
+        conv, norm = self.conv1d, self.norm
+        return MixWeights(conv.weight, conv.bias, self.dt_bias, self.A_log, self.D, norm.weight)
+
     def mix(self, projected: Tensor, span: Span) -> tuple[Tensor, Tensor | None]:
-        conv = self.conv1d
-        weights = MixWeights(
-            conv.weight, conv.bias, self.dt_bias, self.A_log, self.D, self.norm.weight
-        )
         return mix(
             projected,
-            weights,
+            self.mix_weights,
             span,
             groups=self.local_groups,
             dt_limit=self.dt_limit,

@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from mamba2_megatron.parallel.stored import Stored, by_parameter
-
-ROW_ALIGNMENT = 64  # so that each row of a projection's output starts on a cache line
+from mamba2_megatron.parallel.stored import Stored, by_parameter, padded_shape
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -53,9 +51,8 @@ class Bundle(nn.Module):
 
         self.copies: list[tuple[nn.Parameter, list[int]]] = []  # with each part's rows
         for name, its_parts in by_parameter(parts).items():
-            rows, *rest = model.get_parameter(name).shape
-            padding = -rows % ROW_ALIGNMENT if its_parts[0].may_pad else 0
-            copy = nn.Parameter(torch.empty(rows + padding, *rest, dtype=dtype, device=device))
+            shape = padded_shape(its_parts, ranks)
+            copy = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
             copy.grad_dtype = torch.float32
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, copy)

@@ -100,10 +100,8 @@ class Span:
         """
         if self.group is None:
             return q, k, v
-        ranks, kv_heads = self.group.size(), k.shape[2]
-        sharing = q.shape[2] // kv_heads
-        enough = (n for n in range(1, sharing) if sharing % n == 0 and kv_heads * n % ranks == 0)
-        if (copies := next(enough, sharing)) > 1:
+        ranks = self.group.size()
+        if (copies := key_copies(q.shape[2], k.shape[2], ranks)) > 1:
             k, v = (t.repeat_interleave(copies, dim=2) for t in (k, v))
         if missing := -q.shape[2] % ranks:
             q, k, v = (F.pad(t, (0, 0, 0, missing)) for t in (q, k, v))
@@ -118,6 +116,13 @@ class Span:
         spans = y.unflatten(1, (self.group.size(), -1)).movedim(1, 0)
         y = _AllToAll.apply(spans, self).movedim(0, 2).flatten(2, 3)
         return y if y.shape[2] == heads else y[:, :, :heads]
+
+
+def key_copies(query_heads: int, key_heads: int, ranks: int) -> int:
+    """How often to repeat each key head so that the ranks divide them, or one for every query."""
+    sharing = query_heads // key_heads
+    enough = (n for n in range(1, sharing) if sharing % n == 0 and key_heads * n % ranks == 0)
+    return next(enough, sharing)
 
 
 def local_columns(length: int, group: dist.ProcessGroup | None) -> slice:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 Fill = Callable[[Tensor, torch.Generator | None], Tensor]
 
+ROW_ALIGNMENT = 64  # so that each row of a projection's output starts on a cache line
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -56,3 +58,10 @@ def by_parameter(stored: list[Stored]) -> dict[str, list[Stored]]:
     for part in stored:
         parts.setdefault(part.parameter, []).append(part)
     return parts
+
+
+def padded_shape(parts: list[Stored], ranks: int = 1) -> tuple[int, ...]:
+    """Of the parameter that a tensor-parallel rank computes with, from that parameter's parts."""
+    rows = sum(part.local_shape(ranks)[0] for part in parts)
+    padding = -rows % ROW_ALIGNMENT if parts[0].may_pad else 0
+    return rows + padding, *parts[0].local_shape(ranks)[1:]

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.model.loss import CHUNK_TOKENS
 from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD
 from mamba2_megatron.planning.workload import FP32, Workload
-
-SSD_CHUNK = 128  # tokens for each stored state. The kernels' own constant needs Triton to import
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ def activations(work: Workload) -> dict[str, Activations]:
 
 def state_elements(work: Workload) -> int:
     """In the states that SSD stores for a micro-batch."""
-    return work.micro_batch * math.ceil(work.span / SSD_CHUNK) * work.inner * work.model.d_state
+    return work.micro_batch * math.ceil(work.span / CHUNK_LENGTH) * work.inner * work.model.d_state
 
 
 def _block(work: Workload, kind: str, mixer: Activations) -> Activations:

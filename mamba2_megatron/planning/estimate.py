@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA
-from mamba2_megatron.kernels.fp8 import ALIGNMENT
+from mamba2_megatron.model.gpu_limits import convolution_obstacle, fp8_obstacle
 from mamba2_megatron.planning.hardware import GIB
 from mamba2_megatron.planning.memory import Memory, memory_by_rank
 from mamba2_megatron.planning.timeline import StepTime, time_by_rank
 from mamba2_megatron.planning.traffic import bytes_sent
 from mamba2_megatron.planning.workload import Workload
-
-CONVOLUTION_TAPS = 4  # the kernels' own constant needs Triton to import
 
 
 @dataclass(frozen=True)
@@ -41,20 +38,10 @@ def fullest(work: Workload) -> Memory:
 
 def gpu_obstacle(work: Workload) -> str | None:
     """What the trainer would refuse only once it had a GPU."""
-    model, card = work.model, work.cluster.card
-    for kind, name in (MAMBA, "d_conv"), (ATTENTION, "attn_conv"):
-        if kind in model.pattern and (width := getattr(model, name)) > CONVOLUTION_TAPS:
-            return f"model.{name} is {width}. On a GPU it must be {CONVOLUTION_TAPS} or less."
-    if not work.fp8:
-        return None
-    if not card.has_fp8:
+    card, obstacles = work.cluster.card, [convolution_obstacle(work.model)]
+    if work.fp8 and not card.has_fp8:
         return f"train.precision=fp8 needs an H100 or later, and this is an {card.name}. Use bf16."
-    for kind in work.layers.kinds[1:-1]:
-        for rows, columns in work.weights[kind].matrices:
-            if rows % ALIGNMENT or columns % ALIGNMENT:
-                return (
-                    f"train.precision=fp8 needs each side of a projection to be a multiple of "
-                    f"{ALIGNMENT} on every rank, and one is {rows} x {columns}. "
-                    "Change the model's widths or parallel.tp, or use bf16."
-                )
-    return None
+    if work.fp8:
+        layers = (work.weights[kind] for kind in work.layers.kinds[1:-1])
+        obstacles += [fp8_obstacle(*shape) for layer in layers for shape in layer.matrices]
+    return next(filter(None, obstacles), None)

@@ -15,9 +15,8 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.model.block import Block
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import layer_flops
-from mamba2_megatron.parallel.bundle import ROW_ALIGNMENT
 from mamba2_megatron.parallel.pipeline import balance
-from mamba2_megatron.parallel.stored import Stored, by_parameter
+from mamba2_megatron.parallel.stored import Stored, by_parameter, padded_shape
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.planning import EMBEDDING, HEAD
 
@@ -26,7 +25,7 @@ from mamba2_megatron.planning import EMBEDDING, HEAD
 class LayerWeights:
     """One rank's share of a layer, in elements. Shards include FSDP's padding."""
 
-    matrices: list[tuple[int, int]]  # the shapes of the working copies, input projection first
+    matrices: list[tuple[int, ...]]  # the shapes of the working copies, input projection first
     matrix_shard: int
     small: int  # everything else, which stays in fp32
     small_shard: int
@@ -87,15 +86,10 @@ def _share(parts: list[Stored], tp: int, shards: int) -> LayerWeights:
         shapes = (part.local_shape(tp) for part in some)
         return sum(math.ceil(rows / shards) * math.prod(rest) for rows, *rest in shapes)
 
-    def working_copy(stacked: list[Stored]) -> tuple[int, int]:
-        rows = sum(part.local_shape(tp)[0] for part in stacked)
-        padding = -rows % ROW_ALIGNMENT if stacked[0].may_pad else 0
-        return rows + padding, stacked[0].local_shape(tp)[1]
-
     matrices = [part for part in parts if len(part.shape) == 2]
     small = [part for part in parts if len(part.shape) != 2]
     return LayerWeights(
-        matrices=[working_copy(stacked) for stacked in by_parameter(matrices).values()],
+        matrices=[padded_shape(stacked, tp) for stacked in by_parameter(matrices).values()],
         matrix_shard=shard(matrices, shards),
         small=shard(small, 1),
         small_shard=shard(small, shards),

@@ -40,8 +40,7 @@ def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = Tru
     """A mistake that no layout could mend raises a `UserError`. Nothing is written."""
     plain = replace(config.train, micro_batch=None)
     replace(config, parallel=ParallelConfig(), train=plain).for_ranks(1)  # checks all the rest
-    if config.train.precision == "auto":
-        config = replace(config, train=replace(config.train, precision="bf16"))
+    config = config.for_device("cuda")
     epochs, steps_done, document_length = None, 0, None
     if open_data:
         data = _open(config)

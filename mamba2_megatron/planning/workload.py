@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mamba2_megatron.config.model import ATTENTION, MAMBA
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.parallel.context import key_copies
 from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD
 from mamba2_megatron.planning.hardware import GIB, Cluster
 from mamba2_megatron.planning.layers import Layers
@@ -103,9 +104,7 @@ class Workload:
         """The query and key heads that a rank attends, after the trade among context ranks."""
         tp, cp = self.layout.tp, self.layout.cp
         queries, keys = self.model.query_heads // tp, max(self.model.kv_heads // tp, 1)
-        sharing = queries // keys
-        enough = (n for n in range(1, sharing) if sharing % n == 0 and keys * n % cp == 0)
-        return math.ceil(queries / cp), math.ceil(keys * next(enough, sharing) / cp)
+        return math.ceil(queries / cp), math.ceil(keys * key_copies(queries, keys, cp) / cp)
 
     def _rank(self, index: int) -> Rank:
         pp = self.layout.pp

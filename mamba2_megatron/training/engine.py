@@ -44,18 +44,7 @@ class TorchEngine:
     """`parallel.engine=torch`: every axis, with FSDP2 for data parallelism."""
 
     def __init__(self, config: Config, mesh: Mesh, device: torch.device) -> None:
-        assert config.train.micro_batch
-        self.model = TrainStep(
-            config.model,
-            mesh,
-            device,
-            seq_len=config.data.seq_len,
-            micro_batch=config.train.micro_batch,
-            seed=None,
-            precision=config.train.precision,
-            recompute=config.train.recompute,
-            cuda_graphs=config.train.cuda_graphs,
-        )
+        self.model = TrainStep.of(config, mesh, device)
         self._optimizer = Optimizer(self.model.parameters, self.model.no_weight_decay, config.optim)
 
     def load(self, whole: Callable[[Stored], Tensor]) -> None:

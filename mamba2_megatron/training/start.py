@@ -4,18 +4,18 @@ import errno
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.utils.deterministic
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, ModelConfig
+from mamba2_megatron.config.model import MAMBA
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.parallel.bundle import ROW_ALIGNMENT
+from mamba2_megatron.model.gpu_limits import convolution_obstacle
 from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.parallel.stored import ROW_ALIGNMENT
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.initial import OpenInitialWeights, set_initial_weights
@@ -91,22 +91,11 @@ def _require_libraries(config: Config, device: torch.device) -> None:
 
 
 def _for_device(config: Config, device: torch.device) -> Config:
-    if device.type == "cuda":
-        _require_narrow_convolutions(config.model)
+    if device.type == "cuda" and (obstacle := convolution_obstacle(config.model)):
+        raise UserError(obstacle)
     if config.train.precision == "fp8":
         _require_fp8(device)
-    if config.train.precision != "auto":
-        return config
-    precision = "bf16" if device.type == "cuda" else "fp32"
-    return replace(config, train=replace(config.train, precision=precision))
-
-
-def _require_narrow_convolutions(model: ModelConfig) -> None:
-    from mamba2_megatron.kernels.conv.stages import TAPS
-
-    for kind, name in (MAMBA, "d_conv"), (ATTENTION, "attn_conv"):
-        if kind in model.pattern and (width := getattr(model, name)) > TAPS:
-            raise UserError(f"model.{name} is {width}. On a GPU it must be {TAPS} or less.")
+    return config.for_device(device.type)
 
 
 def _require_fp8(device: torch.device) -> None:

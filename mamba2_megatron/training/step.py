@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, ModelConfig
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.config.model import ATTENTION, ModelConfig
+from mamba2_megatron.config.schema import Config
 from mamba2_megatron.model.embedding import Embedding
 from mamba2_megatron.model.fp8 import Fp8Weight
 from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.mamba2 import Mamba2
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.model.size import layer_flops
 from mamba2_megatron.parallel.context import Span, local_columns
@@ -53,6 +55,16 @@ class _MicroBatch:
         return replace(self, inputs=inputs, targets=targets, span=span, losses=self.losses.clone())
 
 
+def pad_to_most_rows(
+    tokens: Tensor, documents: Tensor | None, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Every rank must join each gather of weights, so the short ones run rows of zeros."""
+    most = torch.tensor(len(tokens), device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    pad = partial(nn.functional.pad, pad=(0, 0, 0, int(most) - len(tokens)))
+    return pad(tokens), None if documents is None else pad(documents)
+
+
 class TrainStep:
     """Builds, shards and initialises the model, and computes its loss and gradients.
 
@@ -83,10 +95,6 @@ class TrainStep:
         recompute: str = "none",
         cuda_graphs: bool = True,
     ) -> None:
-        if precision not in DTYPES:
-            raise UserError(f"train.precision is {precision!r}. Choose from {', '.join(DTYPES)}.")
-        if recompute not in ("none", "selective", "full"):
-            raise UserError(f"train.recompute is {recompute!r}. Choose none, selective or full.")
         self.mesh, self.device, self.micro_batch = mesh, device, micro_batch
         self._cp = None if mesh.cp is None else mesh.cp.get_group()
         if self._cp is not None:
@@ -110,7 +118,7 @@ class TrainStep:
         self.stage_layers = [range(len(config.pattern))[run.start : run.stop] for run in runs]
         self.weights = self._own_weights(DTYPES[precision])
         if precision == "fp8":
-            self._use_fp8(selective=recompute == "selective")
+            self._use_fp8()
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
         self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
         self._micro_batches: list[_MicroBatch] = []
@@ -121,6 +129,23 @@ class TrainStep:
         self._recorded_batch: _MicroBatch | None = None
         if seed is not None:
             self.load(lambda part: part.initial(seed))
+
+    @classmethod
+    def of(cls, config: Config, mesh: Mesh, device: torch.device) -> Self:
+        """With the weights left unset. `config` comes from `Config.for_ranks`."""
+        train = config.for_device(device.type).train
+        assert train.micro_batch
+        return cls(
+            config.model,
+            mesh,
+            device,
+            seq_len=config.data.seq_len,
+            micro_batch=train.micro_batch,
+            seed=None,
+            precision=train.precision,
+            recompute=train.recompute,
+            cuda_graphs=train.cuda_graphs,
+        )
 
     def load(self, whole: Callable[[Stored], Tensor]) -> None:
         """Set the weights from whole tensors. `whole` is called from several threads."""
@@ -161,15 +186,9 @@ class TrainStep:
 
         Ranks may pass different numbers of rows, or none. Gradients are left alone.
         """
-        rows = most_rows = len(tokens)
+        rows = len(tokens)
         if self.mesh.dp_size > 1:
-            most = torch.tensor(rows, device=self.device)
-            dist.all_reduce(most, dist.ReduceOp.MAX)
-            most_rows = int(most)
-            # Every rank must join each gather, so the short ones run rows of zeros.
-            tokens = nn.functional.pad(tokens, (0, 0, 0, most_rows - rows))
-            if documents is not None:
-                documents = nn.functional.pad(documents, (0, 0, 0, most_rows - rows))
+            tokens, documents = pad_to_most_rows(tokens, documents, self.device)
         losses = self._split(tokens, documents, scale=1 / (tokens.shape[1] - 1))
         self.weights.begin(micro_batches=0)
         for index in range(len(self._micro_batches)):
@@ -231,11 +250,12 @@ class TrainStep:
     def _on_host(self, action: Callable[..., object], *tensors: Tensor) -> None:
         self._recording.on_host(action, *tensors)
 
-    def _use_fp8(self, selective: bool) -> None:
+    def _use_fp8(self) -> None:
         """For the layers' projections. The embedding and the output projection stay in bf16."""
         for index, bundle in self.weights.layers.items():
-            recast = selective and self.model.config.pattern[index] == MAMBA
-            for projection in self.model.layers[index].modules():
+            block = self.model.layers[index]
+            recast = isinstance(block.mixer, Mamba2) and block.mixer.recompute
+            for projection in block.modules():
                 if isinstance(projection, Projection):
                     projection.fp8 = Fp8Weight(projection.weight, recast)
                     bundle.derived.append(projection.fp8)

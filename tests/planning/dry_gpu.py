@@ -89,17 +89,7 @@ def dry_gpu():
 
 
 def build(config):
-    train = config.train
-    return TrainStep(
-        config.model,
-        Mesh(config.parallel),
-        torch.device("cpu"),
-        seq_len=config.data.seq_len,
-        micro_batch=train.micro_batch,
-        seed=None,
-        precision=train.precision,
-        recompute=train.recompute,
-    )
+    return TrainStep.of(config, Mesh(config.parallel), torch.device("cpu"))
 
 
 def batch(work):

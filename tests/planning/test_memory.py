@@ -7,19 +7,15 @@ import random
 
 import pytest
 
-from mamba2_megatron.kernels.conv.stages import TAPS
-from mamba2_megatron.kernels.ssd.tiles import CHUNK_LENGTH
 from mamba2_megatron.planning import hardware
-from mamba2_megatron.planning.activations import SSD_CHUNK, activations
-from mamba2_megatron.planning.estimate import CONVOLUTION_TAPS
+from mamba2_megatron.planning.activations import activations
 from mamba2_megatron.planning.memory import memory_by_rank
 from mamba2_megatron.training.report import PEAK_TFLOPS
 from tests.planning.dry_gpu import saved_by_second_layer, watch_step
 from tests.planning.jobs import workload
 
 
-def test_the_constants_that_are_repeated_agree():
-    assert (SSD_CHUNK, CONVOLUTION_TAPS) == (CHUNK_LENGTH, TAPS)
+def test_the_planner_and_the_trainer_agree_on_each_cards_peak():
     for card in hardware.CARDS.values():
         assert card.tflops == next(t for name, t in PEAK_TFLOPS.items() if name in card.name)
 

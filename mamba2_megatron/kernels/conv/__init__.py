@@ -5,6 +5,8 @@ from torch import Tensor
 from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.conv import reference
 
+MOST_TAPS = 4  # in Triton
+
 
 def causal_conv(
     x: Tensor,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
-from mamba2_megatron.kernels.conv import stages
+from mamba2_megatron.kernels.conv import MOST_TAPS, stages
 from mamba2_megatron.kernels.launch import ceil_div, empty
 
 
@@ -22,9 +22,9 @@ class CausalConv(torch.autograd.Function):
         seq_idx: Tensor | None,
         silu: bool,
     ) -> Tensor:
-        if weight.shape[1] > stages.TAPS:
+        if weight.shape[1] > MOST_TAPS:
             raise ValueError(
-                f"the Triton convolution has at most {stages.TAPS} taps, not {weight.shape[1]}: "
+                f"the Triton convolution has at most {MOST_TAPS} taps, not {weight.shape[1]}: "
                 "use a narrower one, or backend='torch'"
             )
         weight = weight.contiguous()

@@ -12,7 +12,6 @@ from mamba2_megatron.kernels.annotations import Block, Int, Pointer
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
 
-TAPS = 4
 BLOCK_CHANNELS, WARPS = 256, 2
 # Four tokens a turn. Triton would not pipeline fewer, as such a loop hands inputs on untouched.
 UNROLL, STAGES = tl.constexpr(4), tl.constexpr(4)

@@ -13,6 +13,8 @@ from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.ssd import reference
 from mamba2_megatron.kernels.ssd.relay import RelayedState, StateRelay
 
+CHUNK_LENGTH = 128  # tokens for each state that the Triton stages store
+
 
 def ssd(
     x: Tensor,

@@ -10,13 +10,14 @@ from torch.autograd.function import once_differentiable
 from mamba2_megatron.kernels.activation import swiglu
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.launch import empty
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.input_grads import ssd_input_grads
 from mamba2_megatron.kernels.ssd.outputs import ssd_outputs
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.kernels.ssd.score_grads import score_grads
 from mamba2_megatron.kernels.ssd.states import chunk_states
 from mamba2_megatron.kernels.ssd.steps import StepRule, Steps, prepare_steps, ssd_step_grads
-from mamba2_megatron.kernels.ssd.tiles import CHUNK_LENGTH, aligned, tiling
+from mamba2_megatron.kernels.ssd.tiles import aligned, tiling
 
 
 def triton_ssd(

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import ceil_div, launcher
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.outputs import chunk_outputs
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
     CHUNK,
-    CHUNK_LENGTH,
     Place,
     dot,
     head_and_channel,

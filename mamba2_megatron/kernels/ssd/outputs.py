@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div, launcher
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
     CHUNK,
-    CHUNK_LENGTH,
     Place,
     decay,
     dot,

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div, empty, launcher
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
-    CHUNK_LENGTH,
     HALF,
     decay,
     dot,

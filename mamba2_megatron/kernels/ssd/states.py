@@ -17,11 +17,11 @@ from torch import Tensor
 from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import FULL_GRID, MULTIPROCESSORS, ceil_div, empty, launcher
 from mamba2_megatron.kernels.primitives import only_if
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
     CHUNK,
-    CHUNK_LENGTH,
     dot,
     for_each_row,
     is_tuned,

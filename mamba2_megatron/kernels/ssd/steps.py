@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
 from mamba2_megatron.kernels.launch import ceil_div, empty, launcher
-from mamba2_megatron.kernels.ssd.tiles import CHUNK, CHUNK_LENGTH, HALF, unravel
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
+from mamba2_megatron.kernels.ssd.tiles import CHUNK, HALF, unravel
 
 HEADS = tl.constexpr(4)  # in one program
 LOG2_E = tl.constexpr(1.4426950408889634)

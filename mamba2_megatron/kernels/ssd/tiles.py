@@ -16,8 +16,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import ceil_div, power_of_two
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 
-CHUNK_LENGTH = 128
 CHUNK = tl.constexpr(CHUNK_LENGTH)
 HALF = tl.constexpr(CHUNK_LENGTH // 2)
 

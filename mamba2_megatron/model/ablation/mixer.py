@@ -39,16 +39,11 @@ class AblatedMixer(nn.Module):
         projections += init.stacked(
             "x_proj.weight", second, (first["x"],), init.by_fan_in(first["x"])
         )
-        step_bias = partial(init.step_bias, low=0.001, high=0.1, floor=1e-4)
         self.stored = [
             *(replace(part, may_pad=True) for part in projections),
             *init.convolution(convolved, config.d_conv, shared=()),
             *(part.under("features") for part in self.features.stored),
-            Stored("dt_bias", (H,), step_bias, weight_decay=False),
-            Stored(
-                "A_log", (H,), partial(init.log_of_uniform, between=(1, 16)), weight_decay=False
-            ),
-            Stored("D", (H,), init.ones, weight_decay=False),
+            *init.recurrence(H),
             *([Stored("norm.weight", (inner,), init.ones)] if config.ablation.norm else []),
             init.output_projection(d, inner, len(config.pattern)),
         ]

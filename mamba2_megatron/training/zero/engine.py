@@ -9,7 +9,6 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba2_megatron.checkpoint.reader import Checkpoint
@@ -20,7 +19,7 @@ from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.transfer import to_device
 from mamba2_megatron.training.adamw import MOMENTS
-from mamba2_megatron.training.step import DTYPES
+from mamba2_megatron.training.step import DTYPES, pad_to_most_rows
 from mamba2_megatron.training.zero.masters import Masters
 from mamba2_megatron.training.zero.model import ZeroModel
 from mamba2_megatron.training.zero.optimizer import PartitionAdamW
@@ -111,12 +110,7 @@ class ZeroEngine:
     def total_loss(self, batch: Batch) -> float:
         engine, rows = self._engine, len(batch.tokens)
         engine.eval()
-        most_rows = torch.tensor(rows, device=self._device)
-        dist.all_reduce(most_rows, dist.ReduceOp.MAX)
-        # Every rank must join each gather, so the short ones run rows of zeros.
-        padding = 0, 0, 0, int(most_rows) - rows
-        documents = None if batch.documents is None else F.pad(batch.documents, padding)
-        micro_batches = self._split(F.pad(batch.tokens, padding), documents)
+        micro_batches = self._split(*pad_to_most_rows(batch.tokens, batch.documents, self._device))
         scale = 1 / (batch.tokens.shape[1] - 1)
         losses = torch.cat([engine(*micro_batch, scale) for micro_batch in micro_batches])
         total = losses[:rows].sum(dtype=torch.float64)

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from mamba2_megatron.model.block import Block
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.loss import token_losses
-from mamba2_megatron.parallel.bundle import ROW_ALIGNMENT
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import Stored, by_parameter
+from mamba2_megatron.parallel.stored import Stored, by_parameter, padded_shape
 
 
 def views(values: Tensor, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -47,10 +46,9 @@ class ZeroModel(nn.Module):
         small: dict[bool, dict[str, tuple[int, ...]]] = {}  # shapes by name, by weight decay
         stacked = by_parameter(model.stored)
         for name, parts in stacked.items():
-            shape = model.get_parameter(name).shape
+            shape = padded_shape(parts)
             if len(shape) == 2:
-                padding = -shape[0] % ROW_ALIGNMENT if parts[0].may_pad else 0
-                matrix = allocate(shape[0] + padding, shape[1])
+                matrix = allocate(*shape)
                 self.parts[matrix] = parts
                 self._replace(name, matrix)
             else:
