@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.memory import Continuation
-from mamba2_megatron.kernels.decode import mamba_step
-from mamba2_megatron.kernels.decode.state import WINDOW, MambaState, MambaWeights
+from mamba2_megatron.kernels.decode import mamba_step, normalise
+from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
 from mamba2_megatron.model.mamba2 import MixWeights, mix
 
 NO_LIMIT = 0.0, math.inf
@@ -62,21 +61,18 @@ class LayerCache(NamedTuple):
     def _one_token(
         self, projected: Tensor, weights: MixWeights, groups: int, norm_eps: float
     ) -> Tensor:
-        """The kernel writes the state as a window ends, so this token ends an empty one."""
+        """The caller may read the state at any time, so the window is of this token alone."""
         taps, conv_bias, dt_bias, A_log, skip, norm = weights
         assert conv_bias is not None
-        inputs, last = self.conv_state.mT, WINDOW - 1
+        inputs, token = self.conv_state.mT, projected[:, 0].contiguous()
         (b, _, D), H = inputs.shape, len(A_log)
-        ring = inputs.roll(last - 1, dims=1).contiguous()
-        window, steps = projected.new_zeros(b, WINDOW, D), self.ssm_state.new_zeros(b, H, WINDOW)
-        carried = MambaState(self.ssm_state, ring, window, steps)
-        step = torch.full((), last, device=projected.device)
-        token = projected[:, 0].clone()  # the launch just before may write nothing but this
+        shifted = inputs.roll(-1, dims=1).contiguous()  # the kernel writes its last row
+        window, steps = token.new_empty(b, 1, D), self.ssm_state.new_empty(b, H, 1)
+        carried = MambaState(self.ssm_state, shifted, window, steps)
         own = MambaWeights(taps[:, 0], conv_bias, dt_bias, A_log, skip)
-        gated = mamba_step(token, own, carried, step).reshape(b, 1, groups, -1)
-        inputs.copy_(ring.roll(-last, dims=1))
-        normalised = F.rms_norm(gated, gated.shape[-1:], eps=norm_eps).flatten(2)
-        return (normalised * norm).to(projected.dtype)
+        gated = mamba_step(token, own, carried, step=None)
+        inputs.copy_(shifted)
+        return normalise(gated, None, norm, token.dtype, groups=groups, eps=norm_eps)[0][:, None]
 
 
 class _ForwardOnly(torch.autograd.Function):

@@ -52,22 +52,23 @@ def recurrence(projected, weights, history, state):
         pytest.param("triton", 64, 24, 64, 1, 128, 4, marks=on_gpu),
     ],
 )
-def test_steps_follow_the_recurrence(monkeypatch, backend, b, H, P, G, N, W):
+@pytest.mark.parametrize("window", [WINDOW, 1])
+def test_steps_follow_the_recurrence(monkeypatch, backend, b, H, P, G, N, W, window):
     if b == 2:  # as if the batch filled the card, so that one program takes a whole head
         monkeypatch.setattr("mamba2_megatron.kernels.decode.stages.FULL_GRID", 1)
     torch.manual_seed(0)
-    D, steps = H * P + 2 * G * N, 2 * WINDOW + 2
+    D, steps = H * P + 2 * G * N, max(2 * window + 2, 8)
     # From a decay of 0.999 a token, which shows a wrong carry, to one that forgets at once.
     A_log = torch.linspace(-4.6, 2.8, H, device=DEVICE)
     weights = MambaWeights(randn(D, W) / 2, randn(D), randn(H) - 2, A_log, randn(H))
     projected = randn(steps, b, H * P + D + H, dtype=DTYPE)
     projected[3:6, 0, -1] = torch.tensor([-30, 0, 30])
-    unwritten = torch.full((b, WINDOW, D), torch.nan, device=DEVICE, dtype=DTYPE)
-    dt = torch.full((b, H, WINDOW), torch.nan, device=DEVICE)
+    unwritten = torch.full((b, window, D), torch.nan, device=DEVICE, dtype=DTYPE)
+    dt = torch.full((b, H, window), torch.nan, device=DEVICE)
     carried = MambaState(randn(b, H, P, N), randn(b, W, D, dtype=DTYPE), unwritten, dt)
     expected = list(recurrence(projected, weights, carried.inputs[:, :-1], carried.state))
     for step in range(steps):
-        count = torch.tensor(step, device=DEVICE)
+        count = torch.tensor(step, device=DEVICE) if step else None
         found = mamba_step(projected[step], weights, carried, count, backend=backend)
         assert error(found, expected[step]) < TOLERANCE, step
 

@@ -1,11 +1,12 @@
 """The ops of one decoding step. They have no gradients, and a CUDA graph can record them."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.kernels.backend import Backend, check_shapes, use_triton
 from mamba2_megatron.kernels.decode import reference
-from mamba2_megatron.kernels.decode.state import WINDOW, MambaState, MambaWeights
+from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
 from mamba2_megatron.kernels.launch import empty
 
 
@@ -13,7 +14,7 @@ def mamba_step(
     projected: Tensor,
     weights: MambaWeights,
     carried: MambaState,
-    step: Tensor,
+    step: Tensor | None,
     *,
     backend: Backend | None = None,
 ) -> Tensor:
@@ -22,10 +23,10 @@ def mamba_step(
     Args:
         projected: (b, H P + D + H), which is z, the convolution's input and dt.
         step: one integer on the device, which counts the earlier calls. The caller advances it.
-
-    The GPU kernel starts early, so the launch just before it may write only `projected`.
+            The GPU kernel then starts early, so the launch just before it may write only
+            `projected`. None stands for step 0, with no early start.
     """
-    (b, H, P, _), (D, W) = carried.state.shape, weights.taps.shape
+    (b, H, P, _), (D, W), window = carried.state.shape, weights.taps.shape, carried.dt.shape[-1]
     check_shapes(
         "mamba_step",
         projected=(projected, (b, H * P + D + H)),
@@ -34,11 +35,11 @@ def mamba_step(
         A_log=(weights.A_log, (H,)),
         D=(weights.D, (H,)),
         inputs=(carried.inputs, (b, W, D)),
-        window=(carried.window, (b, WINDOW, D)),
-        dt=(carried.dt, (b, H, WINDOW)),
+        window=(carried.window, (b, window, D)),
+        dt=(carried.dt, (b, H, window)),
     )
     if not use_triton("mamba_step", backend, projected):
-        return reference.mamba_step(projected, weights, carried, int(step))
+        return reference.mamba_step(projected, weights, carried, 0 if step is None else int(step))
     from mamba2_megatron.kernels.decode.stages import decode_mamba
 
     if not all(t.is_contiguous() for t in (projected, *weights, *carried)):
@@ -46,6 +47,27 @@ def mamba_step(
     gated = empty(projected, b, H * P)
     decode_mamba(projected, list(weights), list(carried), step, gated)
     return gated
+
+
+def normalise(
+    x: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    dtype: torch.dtype,
+    *,
+    groups: int = 1,
+    eps: float = 1e-5,
+    backend: Backend | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Add `update` to the fp32 `x` (b, K). Return each group normalised, and the sum."""
+    check_shapes("normalise", update=(update, x.shape), weight=(weight, x.shape[1:]))
+    if not use_triton("normalise", backend, x):
+        return reference.normalise(x, update, weight, dtype, groups, eps)
+    from mamba2_megatron.kernels.norm.stages import norm_forward
+
+    y, total = x.new_empty(x.shape, dtype=dtype), None if update is None else empty(x, *x.shape)
+    norm_forward(x, None, update, weight.contiguous(), y, total, None, [], groups, eps)
+    return y, x if total is None else total
 
 
 def normed_projection(
@@ -58,10 +80,7 @@ def normed_projection(
     eps: float = 1e-5,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Add `update` to the fp32 `x` (b, K), normalise each group, and project by `matrix` (M, K).
-
-    Returns the projection (b, M) in the matrix's dtype, and the sum.
-    """
+    """`normalise`, with its first result projected by `matrix` (M, K), in that one's dtype."""
     b, K = x.shape
     check_shapes(
         "normed_projection",
@@ -69,19 +88,15 @@ def normed_projection(
         norm_weight=(norm_weight, (K,)),
         matrix=(matrix, (len(matrix), K)),
     )
-    if not use_triton("normed_projection", backend, matrix):
-        return reference.normed_projection(x, update, norm_weight, matrix, groups, eps)
+    if not (use_triton("normed_projection", backend, matrix) and b == groups == 1):
+        normalised, total = normalise(
+            x, update, norm_weight, matrix.dtype, groups=groups, eps=eps, backend=backend
+        )
+        return F.linear(normalised, matrix), total
     from mamba2_megatron.kernels.decode.stages import decode_projection
-    from mamba2_megatron.kernels.norm.stages import norm_forward
 
     if not all(t is None or t.is_contiguous() for t in (x, update, norm_weight, matrix)):
         raise ValueError("normed_projection: every tensor must be contiguous")
-    total = None if update is None else empty(x, b, K)
-    if b == groups == 1:
-        y = matrix.new_empty(1, len(matrix))
-        decode_projection(x, update, norm_weight, matrix, y, total, eps)
-    else:
-        normalised = matrix.new_empty(b, K)
-        norm_forward(x, None, update, norm_weight, normalised, total, None, [], groups, eps)
-        y = F.linear(normalised, matrix)
-    return y, x if total is None else total
+    y, summed = matrix.new_empty(1, len(matrix)), None if update is None else empty(x, 1, K)
+    decode_projection(x, update, norm_weight, matrix, y, summed, eps)
+    return y, x if summed is None else summed

@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.kernels.conv.reference import causal_conv
-from mamba2_megatron.kernels.decode.state import WINDOW, MambaState, MambaWeights
+from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
 from mamba2_megatron.kernels.norm.reference import add_norm
 from mamba2_megatron.kernels.ssd.reference import quadratic
 
 
 def mamba_step(projected: Tensor, weights: MambaWeights, carried: MambaState, step: int) -> Tensor:
-    (_, H, P, N), (D, W), slot = carried.state.shape, weights.taps.shape, step % WINDOW
-    wide = carried.state.dtype
+    (_, H, P, N), (D, W), length = carried.state.shape, weights.taps.shape, carried.dt.shape[2]
+    slot, wide = step % length, carried.state.dtype
     z, xBC, dt = projected.split([H * P, D, H], dim=-1)
 
     history = carried.inputs.roll(-step, dims=1)[:, :-1]
@@ -25,15 +25,14 @@ def mamba_step(projected: Tensor, weights: MambaWeights, carried: MambaState, st
     x = window[..., : H * P].unflatten(-1, (H, P))
     B, C = window[..., H * P :].unflatten(-1, (2, -1, N)).unbind(2)
     y, last = quadratic(x * dt[..., None], -weights.A_log.exp() * dt, B, C, carried.state)
-    if slot == WINDOW - 1:
+    if slot == length - 1:
         carried.state.copy_(last)
     return torch.addcmul(y[:, -1], weights.D[:, None], x[:, -1]).flatten(1) * F.silu(z.to(wide))
 
 
-def normed_projection(
-    x: Tensor, update: Tensor | None, norm_weight: Tensor, matrix: Tensor, groups: int, eps: float
+def normalise(
+    x: Tensor, update: Tensor | None, weight: Tensor, dtype: torch.dtype, groups: int, eps: float
 ) -> tuple[Tensor, Tensor]:
     total = x if update is None else x + update
-    grouped, norm_weight = total.unflatten(1, (groups, -1)), norm_weight.view(groups, -1)
-    normalised, _ = add_norm(grouped, None, norm_weight, eps, matrix.dtype)
-    return F.linear(normalised.flatten(1), matrix), total
+    grouped, weight = total.unflatten(1, (groups, -1)), weight.view(groups, -1)
+    return add_norm(grouped, None, weight, eps, dtype)[0].flatten(1), total

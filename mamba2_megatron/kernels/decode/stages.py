@@ -12,7 +12,6 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
-from mamba2_megatron.kernels.decode.state import WINDOW
 from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
 from mamba2_megatron.kernels.ssd.steps import step_size
@@ -28,15 +27,19 @@ def can_overlap(device: torch.device) -> bool:
 
 @launcher("carried", "gated")
 def decode_mamba(
-    projected: Tensor, weights: list[Tensor], carried: list[Tensor], step: Tensor, gated: Tensor
+    projected: Tensor,
+    weights: list[Tensor],
+    carried: list[Tensor],
+    step: Tensor | None,
+    gated: Tensor,
 ) -> None:
-    (b, H, P, N), (D, W) = carried[0].shape, weights[0].shape
-    block_n, overlap = max(16, power_of_two(N)), can_overlap(projected.device)
+    (b, H, P, N), (D, W), window = carried[0].shape, weights[0].shape, carried[2].shape[1]
+    block_n, overlap = max(16, power_of_two(N)), step is not None and can_overlap(projected.device)
     block_p = 16  # while there are too few heads to fill the card
     if b * H >= FULL_GRID:
         block_p = max(16, min(power_of_two(P), STATE_TILE // block_n))
     _mamba[(b * H * ceil_div(P, block_p),)](
-        projected, *weights, *carried, step, gated, H, P, (D - H * P) // (2 * N), N, W, WINDOW,
+        projected, *weights, *carried, step, gated, H, P, (D - H * P) // (2 * N), N, W, window,
         block_p, block_n, overlap, num_warps=4, num_stages=1, launch_pdl=overlap,
     )  # fmt: skip
 
@@ -149,8 +152,9 @@ def _mamba(
     Window += b * WINDOW * D
     Dt += (b * H + h) * WINDOW
 
-    step = tl.load(Step).to(tl.int32)
-    state = tl.load(State + p[:, None] * N + n[None, :], (p[:, None] < P) & (n[None, :] < N), 0.0)
+    step = tl.zeros((), tl.int32) if Step is None else tl.load(Step).to(tl.int32)
+    cells, inside = p[:, None] * N + n[None, :], (p[:, None] < P) & (n[None, :] < N)
+    state = tl.load(State + cells, inside, 0.0)
     slot = step % WINDOW
     earlier = j[:, None] < slot
     # Two channels a thread, or the compiler repeats x's convolution in a wider layout.
@@ -189,7 +193,10 @@ def _mamba(
     y += tl.sum(xs * (shares * tl.sum(Bs * C[None, :], 1))[:, None], 0)
     tl.store(Gated + b * H * P + x_at, y * z * sigmoid(z), p < P)
 
-    if slot == WINDOW - 1:
+    if WINDOW == 1:
+        state = decay * state + (dt * x.to(tl.float32))[:, None] * B.to(tl.float32)[None, :]
+        tl.store(State + cells, state, inside)
+    elif slot == WINDOW - 1:
         # From the cache again, and a few rows at a time, or every step would pay in registers.
         tl.debug_barrier()  # x is stored, and every warp has read the old state
         for start in range(0, BLOCK_P, 16):

@@ -14,7 +14,7 @@ WINDOW = 16
 
 
 class MambaState(NamedTuple):
-    """Steps count from 0. The D channels are x, B and C."""
+    """Steps count from 0. The D channels are x, B and C. A window may also be of one token."""
 
     state: Tensor  # (b, H, P, N) fp32, at the start of the window
     inputs: Tensor  # (b, W, D) to the convolution. A ring: step s writes row (s - 1) % W.
