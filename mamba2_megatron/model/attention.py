@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.model import init
+from mamba2_megatron.model.packed_attention import PackedAttention
 from mamba2_megatron.model.projection import Projection
-from mamba2_megatron.parallel.context import Documents, Span
+from mamba2_megatron.parallel.context import Span
 from mamba2_megatron.parallel.tensor import TensorParallel
 
 FASTEST_FIRST = [
@@ -54,7 +54,7 @@ class Attention(nn.Module):
         if self.rotary_dim:
             # Scores depend only on distances, so positions need not restart at each document.
             q, k = rotate(q, k, span.start, self.rotary_dim, self.rotary_base)
-        y = attend(q, k, v, span.documents) if span.cache is None else span.cache(q, k, v)
+        y = attend(q, k, v, span) if span.cache is None else span.cache(q, k, v)
         return self.tp.leave(self.out_proj(span.to_span(y, heads).flatten(2)))
 
 
@@ -70,24 +70,18 @@ def rotate(
     return rotary(q, cos, sin), rotary(k, cos, sin)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
     """Causal attention on (b, T, heads, P), within each document. No mask is ever built."""
-    flash = q.is_cuda and q.dtype in (torch.bfloat16, torch.float16)
-    # Only the unpacked half-precision kernels take grouped queries in every supported torch.
-    if k.shape[2] != q.shape[2] and not (flash and documents is None):
+    if q.is_cuda and q.dtype in (torch.bfloat16, torch.float16):
+        packed = span.documents is not None
+        return PackedAttention.apply(q, k, v, span) if packed else _attend_rows(q, k, v)
+    # The other fused kernels do not take grouped queries in every supported torch.
+    if k.shape[2] != q.shape[2]:
         k, v = (t.repeat_interleave(q.shape[2] // t.shape[2], dim=2) for t in (k, v))
-    if documents is None:
+    if span.documents is None:
         return _attend_rows(q, k, v)
-    if flash:
-        offsets, longest = documents.offsets, max(documents.lengths)
-        q_all, k_all, v_all = (t.flatten(0, 1) for t in (q, k, v))
-        y = varlen_attn(
-            q_all, k_all, v_all, offsets, offsets, longest, longest, window_size=(-1, 0)
-        )
-        assert isinstance(y, Tensor)
-    else:
-        pieces = (t.flatten(0, 1)[None].split(documents.lengths, dim=1) for t in (q, k, v))
-        y = torch.cat([_attend_rows(*document) for document in zip(*pieces, strict=True)], dim=1)
+    pieces = (t.flatten(0, 1)[None].split(span.documents.lengths, dim=1) for t in (q, k, v))
+    y = torch.cat([_attend_rows(*document) for document in zip(*pieces, strict=True)], dim=1)
     return y.reshape(q.shape)
 
 

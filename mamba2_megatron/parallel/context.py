@@ -24,7 +24,7 @@ from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.parallel.transfer import OnHost, exchange, to_device
 
 
-@dataclass(frozen=True)
+@dataclass
 class Documents:
     """The documents of a whole batch, with its rows laid end to end."""
 

@@ -76,8 +76,7 @@ def _attention(work: Workload) -> Activations:
     query_heads, key_heads = work.attention_heads()
     head = work.itemsize * work.tokens * cp * model.attn_head_dim
     q, k = query_heads * head, key_heads * head
-    # Only the unpacked half-precision kernels take grouped queries. The others get copies.
-    repeats_keys = k < q and (work.packed or work.itemsize == FP32)
+    repeats_keys = k < q and work.itemsize == FP32  # those kernels take no grouped queries
 
     saved = q + FP32 * work.tokens * cp * query_heads  # the output, and its log-sum-exp
     if model.attn_conv:
@@ -94,7 +93,9 @@ def _attention(work: Workload) -> Activations:
     elif cp > 1 or (work.packed and work.itemsize == FP32):  # the projection then reads a copy
         saved += q
     # The output's gradient, those of q, k and v, and the fp32 sum in which q's is found.
-    return Activations(saved, q + (q + 2 * (q if repeats_keys else k)) + 2 * q)
+    gradients = q + 2 * (q if repeats_keys else k)
+    copies = 2 if work.packed else 1  # packed attention finds them elsewhere first
+    return Activations(saved, q + copies * gradients + 2 * q)
 
 
 def _mlp(work: Workload) -> Activations:

@@ -92,7 +92,7 @@ class Workload:
 
         self.ranks = [self._rank(index) for index in range(layout.pp)]
         self.keep_gathered = self._keeps_gathered()
-        varies = self.packed and ATTENTION in model.pattern
+        varies = self.packed and ATTENTION in model.pattern and self.itemsize == FP32
         steady = layout.pp == 1 and self.keep_gathered and not varies
         self.replays = train.cuda_graphs and steady
 

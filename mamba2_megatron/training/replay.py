@@ -72,7 +72,7 @@ class Recording:
 
 
 def _borrow(t: Tensor) -> Tensor:
-    """The memory of a contiguous tensor but not its ownership, so later graphs can reuse it."""
+    """The memory of a tensor but not its ownership, so later graphs can reuse it."""
     address = t.detach().view(torch.uint8).__cuda_array_interface__
     lender = SimpleNamespace(__cuda_array_interface__=address)
     return torch.as_tensor(lender, device=t.device).view(t.dtype)

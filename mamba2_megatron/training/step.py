@@ -1,6 +1,7 @@
 """The train step: one model and one forward and backward pass, for every layout."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -40,19 +41,27 @@ class _MicroBatch:
     scale: float  # of each token's loss
     losses: Tensor  # (b,) scaled and summed over the span; written by the last stage
 
-    def given(self) -> list[Tensor]:
-        """What differs from one micro-batch to the next, unless packed attention needs more."""
-        tensors = self.inputs, self.targets, self.span.seq_idx, self.span.carried
-        return [t for t in tensors if t is not None]
-
     def kind(self) -> tuple[object, ...]:
         return self.inputs.shape, self.scale, self.span.seq_idx is None
 
     def clone(self) -> "_MicroBatch":
-        inputs, targets, *packing = (t.clone() for t in self.given())
+        inputs, targets, *packing = (t.clone() for t in self._given())
         seq_idx, carried = packing or (None, None)
-        span = replace(self.span, seq_idx=seq_idx, carried=carried, documents=None)
+        span = replace(
+            self.span, seq_idx=seq_idx, carried=carried, documents=copy(self.span.documents)
+        )
         return replace(self, inputs=inputs, targets=targets, span=span, losses=self.losses.clone())
+
+    def become(self, other: "_MicroBatch") -> None:
+        """Take the tokens of another of its kind, in the places where a recording reads them."""
+        for target, source in zip(self._given(), other._given(), strict=True):
+            target.copy_(source)
+        if (ours := self.span.documents) and (theirs := other.span.documents):
+            ours.lengths, ours.offsets = theirs.lengths, theirs.offsets
+
+    def _given(self) -> list[Tensor]:
+        tensors = self.inputs, self.targets, self.span.seq_idx, self.span.carried
+        return [t for t in tensors if t is not None]
 
 
 def pad_to_most_rows(
@@ -125,6 +134,7 @@ class TrainStep:
         # A graph holds addresses, so the weights must stay in place. It is cut at each transfer.
         simple = mesh.pp is None and self.weights.keep_gathered
         self._may_replay = cuda_graphs and device.type == "cuda" and simple
+        self._launches_by_document = precision == "fp32" and ATTENTION in config.pattern
         self._recording = Recording()
         self._recorded_batch: _MicroBatch | None = None
         if seed is not None:
@@ -153,8 +163,8 @@ class TrainStep:
 
     def projection_widths(self) -> list[int]:
         """Of the inputs and outputs of this rank's layers' projections, each once."""
-        copies = (copy for bundle in self.weights.layers.values() for copy, _ in bundle.copies)
-        return sorted({size for copy in copies for size in copy.shape})
+        matrices = (m for bundle in self.weights.layers.values() for m, _ in bundle.copies)
+        return sorted({size for matrix in matrices for size in matrix.shape})
 
     def forward_backward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
         """Set every parameter's gradient, and return the mean loss of the global batch."""
@@ -202,9 +212,7 @@ class TrainStep:
     def _run_or_replay(self, batch: _MicroBatch) -> None:
         """The first micro-batch of a kind runs, the second is recorded, and the rest replay."""
         fixed = self._recorded_batch
-        # Packed attention launches a grid that depends on the documents.
-        varies = batch.span.documents is not None and ATTENTION in self.model.config.pattern
-        if varies or not self._may_replay:
+        if not self._may_replay or (self._launches_by_document and batch.span.documents):
             self._run_both_ways(batch)
         elif fixed is None or fixed.kind() != batch.kind():
             self._recording, self._recorded_batch = Recording(), batch.clone()
@@ -212,8 +220,7 @@ class TrainStep:
         else:
             if not self._recording.is_recorded:
                 self._recording.record(partial(self._run_both_ways, fixed))
-            for target, source in zip(fixed.given(), batch.given(), strict=True):
-                target.copy_(source)
+            fixed.become(batch)
             self._recording.replay()
             batch.losses.copy_(fixed.losses)
 

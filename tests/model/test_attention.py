@@ -26,9 +26,9 @@ def test_fused_attention_and_its_gradients(device, dtype, tolerance, kv_heads, p
     qkv = torch.randn(2, 320, 4 + 2 * kv_heads, 64).to(device, dtype).requires_grad_()
     heads, dy = [4, kv_heads, kv_heads], torch.randn(2, 320, 4, 64).to(dtype)
     numbers = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in LENGTHS]) * packed
-    documents = Span.of(numbers if packed else None, qkv.device).documents
+    span = Span.of(numbers if packed else None, qkv.device)
     with Operations() as operations:
-        y = attend(*qkv.split(heads, dim=2), documents)
+        y = attend(*qkv.split(heads, dim=2), span)
     y.backward(dy.to(device))
 
     exact = qkv.detach().cpu().double().requires_grad_()
@@ -43,4 +43,4 @@ def test_fused_attention_and_its_gradients(device, dtype, tolerance, kv_heads, p
     ran = " ".join(name for name, _ in operations.seen)
     assert "softmax" not in ran, "the unfused back end ran"
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (9, 0):
-        assert ("varlen" if packed else "cudnn") in ran
+        assert ("flash" if packed else "cudnn") in ran

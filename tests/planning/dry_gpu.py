@@ -75,6 +75,15 @@ class _FusedAttention(torch.autograd.Function):
         return tuple(t.new_empty(t.shape) for t in (q, k, v))
 
 
+def _flash_forward(q, k, v, **_):
+    return torch.empty_like(q), torch.empty(q.shape[1], len(q))
+
+
+def _flash_backward(dy, q, k, v, *_, **__):
+    _sum_for_dq = torch.empty(q.shape)
+    return [t.new_empty(t.shape) for t in (q, k, v)]
+
+
 @contextmanager
 def dry_gpu():
     with (
@@ -82,7 +91,8 @@ def dry_gpu():
         mock.patch("torch.cuda.set_device"),
         mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
         mock.patch.object(attention, "_attend_rows", _FusedAttention.apply),
-        mock.patch.object(attention, "varlen_attn", lambda *t, **_: _FusedAttention.apply(*t[:3])),
+        mock.patch.object(aten, "_flash_attention_forward", _flash_forward),
+        mock.patch.object(aten, "_flash_attention_backward", _flash_backward),
         Watcher() as watcher,
     ):
         yield watcher
