@@ -72,7 +72,7 @@ def decoding_call(layer: Any, u: Tensor) -> Callable[[], object]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         layer.step(token, *cache)
-    return lambda: (graph.replay(), token, cache)  # which keeps the graph's inputs alive
+    return lambda: (graph.replay(), layer, token, cache)  # which keeps the graph's inputs alive
 
 
 def main() -> None:
@@ -82,19 +82,24 @@ def main() -> None:
     args = parser.parse_args()
     in_megatron = args.host == "megatron"
     print(json.dumps(machine("mamba_ssm", *["megatron.core"] * in_megatron)))
+    results = []
     for name in args.shapes:
         d_model, groups, b, T = SHAPES[name]
         theirs, ours = (megatron_mixers if in_megatron else mamba_ssm_layers)(d_model, groups)
         ours.load_state_dict(theirs.state_dict())
         u = torch.randn(*((T, b) if in_megatron else (b, T)), d_model, requires_grad=True, **LIKE)
         row: dict[str, object] = {"host": args.host, "shape": name}
-        for who, layer in ("theirs", theirs), ("ours", ours):
-            call = (decoding_call if args.host == "decode" else training_call)(layer, u)
+        make_call = decoding_call if args.host == "decode" else training_call
+        calls = {"theirs": make_call(theirs, u), "ours": make_call(ours, u)}
+        for who, call in calls.items():
             wall_ms(call, repeats=3, rounds=1)  # compiles, tunes and warms up
             torch.cuda.reset_peak_memory_stats()
             row[f"{who}_ms"] = round(wall_ms(call, repeats=10), 4)
             extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
             row[f"{who}_peak_mib"] = extra >> 20
+        results.append((row, calls))
+    for row, calls in results:  # last, because launches stay slower once the profiler has run
+        for who, call in calls.items():
             row[f"{who}_kernel_ms"] = round(sum(kernel_ms(call, repeats=3).values()), 4)
         print(json.dumps(row), flush=True)
 

@@ -16,7 +16,7 @@ class TrainConfig:
     micro_batch: int | None = None  # sequences in a forward pass; by default from the model's size
     precision: str = "auto"  # bf16 on a GPU, fp32 on a CPU
     recompute: str = "none"
-    cuda_graphs: bool = True  # replay micro-batches where the layout allows
+    cuda_graphs: bool = True  # replay the passes without Python
     seed: int = 0
     deterministic: bool = False  # attention on a GPU needs it to repeat bit for bit
     init_from: str | None = None

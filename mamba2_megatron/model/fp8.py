@@ -11,30 +11,22 @@ from mamba2_megatron.model.gpu_limits import fp8_obstacle
 
 
 class Fp8Weight:
-    """The FP8 copies of a weight. Their addresses last until `free`, as CUDA graphs need.
+    """The FP8 copies of a weight, which keep their addresses, as CUDA graphs need.
 
     With `recast`, the backward pass casts the input again. That saves memory if a norm keeps it.
     """
 
-    def __init__(self, weight: Tensor, recast: bool = False) -> None:
+    def __init__(self, weight: Tensor, recast: bool = False, copies: Fp8 | None = None) -> None:
         if obstacle := fp8_obstacle(*weight.shape):
             raise UserError(obstacle)
         self.weight, self.recast = weight, recast
-        self._copies: Fp8 | None = None
+        self.copies = copies or Fp8.empty_like(weight, PRECISE)
         self._caster = Caster(PRECISE, weight.device)
         self.input_caster = Caster(PRECISE, weight.device)
         self.gradient_caster = Caster(WIDE_RANGE, weight.device)
 
     def refresh(self) -> None:
-        self._copies = self._caster(self.weight.detach(), self._copies)
-
-    def free(self) -> None:
-        self._copies = None
-
-    @property
-    def copies(self) -> Fp8:
-        assert self._copies is not None, "the weight is not gathered"
-        return self._copies
+        self._caster(self.weight.detach(), self.copies)
 
 
 class Fp8Linear(torch.autograd.Function):

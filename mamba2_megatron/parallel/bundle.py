@@ -5,9 +5,9 @@ it is sharded. Working copies are the model's own parameters: plain tensors, wit
 stacked and in the compute dtype. Each has an fp32 `.grad`, in which micro-batches accumulate.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +21,6 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's piece, outside autograd."""
     with torch.no_grad():
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-class Derived(Protocol):
-    """Something computed from a working copy, which must follow it."""
-
-    def refresh(self) -> None: ...
-
-    def free(self) -> None: ...
 
 
 class Bundle(nn.Module):
@@ -53,12 +45,12 @@ class Bundle(nn.Module):
         for name, its_parts in by_parameter(parts).items():
             shape = padded_shape(its_parts, ranks)
             copy = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+            copy.untyped_storage().resize_(0)  # until the first refresh, as it may come to share
             copy.grad_dtype = torch.float32
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, copy)
             self.copies.append((copy, [part.local_shape(ranks)[0] for part in its_parts]))
-        self.derived: list[Derived] = []
-        self.free()
+        self.after_refresh: list[Callable[[], None]] = []
 
     def as_masters(self, pieces: list[Tensor]) -> list[Tensor]:
         """Declare each as this tensor-parallel rank's piece of its part. Nothing is sent."""
@@ -81,14 +73,18 @@ class Bundle(nn.Module):
                 copy[sum(rows) :] = 0
             targets += copy[: sum(rows)].split(rows)
         torch._foreach_copy_(targets, [local(master) for master in self.masters])
-        for derived in self.derived:
-            derived.refresh()
+        for action in self.after_refresh:
+            action()
 
-    def free(self) -> None:
-        for copy, _ in self.copies:
-            copy.untyped_storage().resize_(0)
-        for derived in self.derived:
-            derived.free()
+    @property
+    def shapes(self) -> tuple[object, ...]:
+        return tuple((copy.shape, *rows) for copy, rows in self.copies)
+
+    def share_memory_of(self, other: "Bundle") -> None:
+        """Take turns in the working copies and gradients of a bundle with the same `shapes`."""
+        other.zero_gradients()
+        for (copy, _), (theirs, _) in zip(self.copies, other.copies, strict=True):
+            copy.data, copy.grad = theirs.data, theirs.grad
 
     def zero_gradients(self) -> None:
         for copy, _ in self.copies:
@@ -100,7 +96,8 @@ class Bundle(nn.Module):
     def adding_at_once(self) -> Iterator[None]:
         """Around a backward pass: one kernel adds the gradients of all the copies it reaches."""
         totals: list[Any] = [copy.grad for copy, _ in self.copies]
-        self.drop_gradients()  # so autograd only stores each, with no kernel
+        for copy, _ in self.copies:
+            copy.grad = None  # so autograd only stores each, with no kernel
         try:
             yield
             terms: list[Any] = [copy.grad for copy, _ in self.copies]
@@ -109,10 +106,6 @@ class Bundle(nn.Module):
         finally:
             for (copy, _), total in zip(self.copies, totals, strict=True):
                 copy.grad = total
-
-    def drop_gradients(self) -> None:
-        for copy, _ in self.copies:
-            copy.grad = None
 
     def gradients(self) -> list[Tensor]:
         """Each master's gradient on this rank, as a view of its working copy's."""

@@ -6,7 +6,7 @@ DTensor. There are two rhythms:
 
 - Kept gathered: a layer is gathered for the step's first micro-batch, and reduced after its last.
 - Otherwise: it is gathered for each forward and each backward pass, and reduced after each
-  backward pass. Only the layers in use have working copies and gradients.
+  backward pass. Layers of one kind take turns in the same working copies and gradients.
 
 Either way the next layer's gather, and the last layer's reduction, overlap with compute.
 """
@@ -47,6 +47,10 @@ class ShardedWeights(Weights):
         self._root.to_empty(device=self.device)
 
         self.keep_gathered = self._should_keep_gathered()
+        if not self.keep_gathered:
+            first_of_kind: dict[object, Bundle] = {}
+            for bundle in self.layers.values():
+                bundle.share_memory_of(first_of_kind.setdefault(bundle.shapes, bundle))
         self._gathered_masters: dict[Bundle, list[nn.Parameter]] = {}  # FSDP reduces their .grad
         self._arriving: dict[Bundle, Any] = {}  # gathers under way
 
@@ -66,8 +70,7 @@ class ShardedWeights(Weights):
         self._step = self._root(None)
         self._fresh: set[Bundle] = set()  # whose working copies hold this step's weights
         self._passes_left = dict.fromkeys(self.bundles, micro_batches)
-        self._running: Bundle | None = None  # the layer whose pass began last
-        self._running_backward = False
+        self._running_backward: Bundle | None = None
         for bundle in (*self.whole_step, *list(self.layers.values())[:1]):
             self._prefetch(bundle)
         for bundle in self.whole_step:
@@ -83,12 +86,12 @@ class ShardedWeights(Weights):
 
     def before_backward(self, index: int, preceding: int | None) -> None:
         self._switch_to(index, preceding)
-        self._running_backward = True
+        self._running_backward = self.layers[index]
         if not self.keep_gathered:
             self.layers[index].zero_gradients()
 
     def end(self, backward: bool) -> None:
-        self._finish_running([])
+        self._finish_backward()
         for bundle in list(self._arriving):  # if no layer ran, lest it be stale next time
             self._gather(bundle)
         if backward:
@@ -99,27 +102,21 @@ class ShardedWeights(Weights):
 
     def _switch_to(self, index: int, following: int | None) -> None:
         """One layer starts a pass, so the one before has finished its own."""
-        upcoming = [self.layers[i] for i in (index, following) if i is not None]
-        self._gather(upcoming[0])
-        self._prefetch(upcoming[-1])  # ahead of the reduction, which nothing waits for
-        self._finish_running(upcoming)
-        self._running = upcoming[0]
+        bundle = self.layers[index]
+        self._gather(bundle)
+        if not self.keep_gathered:
+            self._fresh = {bundle, *self.whole_step}
+        if following is not None:  # ahead of the reduction, which nothing waits for
+            self._prefetch(self.layers[following])
+        self._finish_backward()
 
-    def _finish_running(self, upcoming: list[Bundle]) -> None:
-        bundle, backward = self._running, self._running_backward
-        self._running, self._running_backward = None, False
-        if bundle is None:
-            return
-        if backward:
+    def _finish_backward(self) -> None:
+        bundle, self._running_backward = self._running_backward, None
+        if bundle is not None:
             self._passes_left[bundle] -= 1
             last = self._passes_left[bundle] == 0
             if last or not self.keep_gathered:
                 self._reduce(bundle, last)
-        if not self.keep_gathered:
-            bundle.drop_gradients()
-            if bundle not in upcoming:
-                bundle.free()
-                self._fresh.remove(bundle)
 
     def _prefetch(self, bundle: Bundle) -> None:
         if bundle not in self._fresh and bundle not in self._arriving:

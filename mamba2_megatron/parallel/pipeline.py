@@ -1,8 +1,9 @@
 """Pipeline parallelism: where to cut the layers, and torch's schedules to run the stages."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.transfer import connect, exchange
 
-# (stage, its input or None on the first, micro-batch number) -> the residual, or last the losses
-RunStage = Callable[[int, Tensor | None, int], Tensor]
+# One pass of (stage, micro-batch number, what it received) -> what it sends on. The two ends of
+# the model receive None, or a loss's gradient of 1. The last stage gives its loss.
+Pass = Callable[[int, int, Tensor | None], Tensor | None]
 
 
 def balance(costs: list[int], stages: int) -> list[range]:
@@ -39,8 +41,8 @@ class Pipeline:
     Stage s is on pipeline rank s mod pp. Stages pass the fp32 residual.
     """
 
-    def __init__(self, run_stage: RunStage, mesh: Mesh, device: torch.device) -> None:
-        self._run_stage, self._device = run_stage, device
+    def __init__(self, forward: Pass, backward: Pass, mesh: Mesh, device: torch.device) -> None:
+        self._forward, self._backward, self._device = forward, backward, device
         self._ranks = mesh.config.pp
         self.n_stages = self._ranks * mesh.config.interleave
         self.stages = range(mesh.pp_rank, self.n_stages, self._ranks)
@@ -50,20 +52,27 @@ class Pipeline:
             connect(self._group, device)
 
     def forward_backward(self, micro_batches: int, residual_shape: tuple[int, ...]) -> None:
-        """For two stages or more."""
+        """The passes always come in the same order."""
+        if self._group is None:
+            for number in range(micro_batches):
+                self._forward(0, number, None)
+                self._backward(0, number, None)
+            return
         key = micro_batches, residual_shape
         if key not in self._schedules:
             self._schedules = {key: self._schedule(*key)}
         self._schedules[key]()
 
-    def forward(self, index: int, residual_shape: tuple[int, ...]) -> None:
+    def forward(
+        self, run_stage: Callable[[int, Tensor | None], Tensor], residual_shape: tuple[int, ...]
+    ) -> None:
         """One micro-batch of any size, with no backward pass."""
         for stage in self.stages:
             residual = None
             if self._group is not None and stage > 0:
                 residual = torch.empty(residual_shape, device=self._device)
                 exchange(self._group, receive=(residual, (stage - 1) % self._ranks))
-            output = self._run_stage(stage, residual, index)
+            output = run_stage(stage, residual)
             if self._group is not None and stage < self.n_stages - 1:
                 exchange(self._group, send=(output, (stage + 1) % self._ranks))
 
@@ -77,7 +86,7 @@ class Pipeline:
         loss = torch.empty((), device="meta", requires_grad=True)
         stages = [
             pipelining.PipelineStage(
-                _Stage(self._run_stage, stage, last=stage == self.n_stages - 1),
+                _Stage(self._forward, self._backward, stage),
                 stage,
                 self.n_stages,
                 self._device,
@@ -105,10 +114,24 @@ def _loss(output: Tensor, _target: Tensor) -> Tensor:
 class _Stage(nn.Module):
     """What torch schedules. It is handed only the micro-batch's number, on the CPU."""
 
-    def __init__(self, run_stage: RunStage, stage: int, last: bool) -> None:
+    def __init__(self, forward: Pass, backward: Pass, stage: int) -> None:
         super().__init__()
-        self.run_stage, self.stage, self.last = run_stage, stage, last
+        self.passes, self.stage = (forward, backward), stage
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        output = self.run_stage(self.stage, received if self.stage else None, int(number))
-        return output.sum() if self.last else output
+        forward, backward = (partial(run, self.stage, int(number)) for run in self.passes)
+        needs_backward = torch.empty(0, requires_grad=True)  # even where nothing is received
+        return _Passes.apply(received if self.stage else None, forward, backward, needs_backward)
+
+
+class _Passes(torch.autograd.Function):
+    """All that the schedule sees of a stage, so that its passes may be replayed."""
+
+    @staticmethod
+    def forward(ctx: Any, received: Tensor | None, forward: Any, backward: Any, _: Tensor) -> Any:
+        ctx.run_backward = backward
+        return forward(received)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.run_backward(gradient), None, None, None

@@ -24,7 +24,7 @@ class Weights:
         tied: the name of a part that the first and the last pipeline rank both hold.
     """
 
-    keep_gathered = True  # every working copy stays in memory
+    keep_gathered = True  # every layer has working copies of its own
 
     def __init__(
         self,

@@ -82,7 +82,7 @@ HOST_DTENSOR_SECONDS = 0.05e-3  # for each stored tensor in a step, under tp
 
 WORKSPACE_BYTES = 96 * 2**20  # cuBLAS keeps these among the tensors
 ALLOCATOR_SLACK = 0.03  # what torch reserves beyond its tensors' bytes
-FRAGMENTED_SLACK = 0.07  # when FSDP works beside CUDA graphs, or frees weights between layers
+FRAGMENTED_SLACK = 0.07  # when FSDP works beside CUDA graphs
 
 # Assumed, not measured.
 RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code

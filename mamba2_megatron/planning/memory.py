@@ -51,7 +51,7 @@ def memory_by_rank(work: Workload) -> list[Memory]:
 
 def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memory:
     held = rank.held
-    blocks = held.blocks if work.keep_gathered else held.largest_block
+    blocks = held.blocks if work.keep_gathered else held.one_block_of_each_kind
     copies = work.itemsize * (blocks + held.ends) + FP32 * held.small
     if work.fp8:
         copies += 2 * blocks  # by rows and by columns
@@ -65,7 +65,7 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
 
     # The allocator lends no stream's memory to another, nor a CUDA graph's to anything, and it
     # cannot join freed blocks into one as large as an end's gradient.
-    fragmented = work.uses_fsdp and (work.replays or not work.keep_gathered)
+    fragmented = work.uses_fsdp and work.replays
     slack = hardware.FRAGMENTED_SLACK if fragmented else hardware.ALLOCATOR_SLACK
     idle = closing.reduced - peak.reduced + int(slack * sum(tensors))
     idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)

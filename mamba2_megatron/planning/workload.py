@@ -20,6 +20,7 @@ class Held(NamedTuple):
 
     blocks: int  # the working copies of its layers' matrices, were they all gathered
     largest_block: int
+    one_block_of_each_kind: int
     ends: int
     largest_end: int
     small: int
@@ -93,8 +94,7 @@ class Workload:
         self.ranks = [self._rank(index) for index in range(layout.pp)]
         self.keep_gathered = self._keeps_gathered()
         varies = self.packed and ATTENTION in model.pattern and self.itemsize == FP32
-        steady = layout.pp == 1 and self.keep_gathered and not varies
-        self.replays = train.cuda_graphs and steady
+        self.replays = train.cuda_graphs and not varies
 
     def saves_fp8(self, kind: str) -> bool:
         """Whether a layer's projections save their input as FP8, rather than cast it again."""
@@ -124,6 +124,7 @@ class Workload:
         return Held(
             blocks=sum(n * weights.size for weights, n in blocks),
             largest_block=max((weights.size for weights, _ in blocks), default=0),
+            one_block_of_each_kind=sum(weights.size for weights, _ in blocks),
             ends=sum(weights.size for weights in at_ends),
             largest_end=max((weights.size for weights in at_ends), default=0),
             small=sum(n * weights.small for weights, n in every),

@@ -1,17 +1,18 @@
 """The train step: one model and one forward and backward pass, for every layout."""
 
 from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from mamba2_megatron.config.model import ATTENTION, ModelConfig
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.kernels.fp8 import Fp8
 from mamba2_megatron.model.embedding import Embedding
 from mamba2_megatron.model.fp8 import Fp8Weight
 from mamba2_megatron.model.language_model import LanguageModel
@@ -21,57 +22,15 @@ from mamba2_megatron.model.size import layer_flops
 from mamba2_megatron.parallel.context import Span, local_columns
 from mamba2_megatron.parallel.data import ShardedWeights
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.parallel.pipeline import Pipeline, balance
+from mamba2_megatron.parallel.pipeline import Pass, Pipeline, balance
 from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import connect, to_device
 from mamba2_megatron.parallel.weights import Weights
+from mamba2_megatron.training.micro_batch import MicroBatch, pad_to_most_rows
 from mamba2_megatron.training.replay import Recording
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # of activations
-
-
-@dataclass
-class _MicroBatch:
-    """This rank's span of some sequences."""
-
-    inputs: Tensor
-    targets: Tensor
-    span: Span
-    scale: float  # of each token's loss
-    losses: Tensor  # (b,) scaled and summed over the span; written by the last stage
-
-    def kind(self) -> tuple[object, ...]:
-        return self.inputs.shape, self.scale, self.span.seq_idx is None
-
-    def clone(self) -> "_MicroBatch":
-        inputs, targets, *packing = (t.clone() for t in self._given())
-        seq_idx, carried = packing or (None, None)
-        span = replace(
-            self.span, seq_idx=seq_idx, carried=carried, documents=copy(self.span.documents)
-        )
-        return replace(self, inputs=inputs, targets=targets, span=span, losses=self.losses.clone())
-
-    def become(self, other: "_MicroBatch") -> None:
-        """Take the tokens of another of its kind, in the places where a recording reads them."""
-        for target, source in zip(self._given(), other._given(), strict=True):
-            target.copy_(source)
-        if (ours := self.span.documents) and (theirs := other.span.documents):
-            ours.lengths, ours.offsets = theirs.lengths, theirs.offsets
-
-    def _given(self) -> list[Tensor]:
-        tensors = self.inputs, self.targets, self.span.seq_idx, self.span.carried
-        return [t for t in tensors if t is not None]
-
-
-def pad_to_most_rows(
-    tokens: Tensor, documents: Tensor | None, device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    """Every rank must join each gather of weights, so the short ones run rows of zeros."""
-    most = torch.tensor(len(tokens), device=device)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    pad = partial(nn.functional.pad, pad=(0, 0, 0, int(most) - len(tokens)))
-    return pad(tokens), None if documents is None else pad(documents)
 
 
 class TrainStep:
@@ -83,7 +42,7 @@ class TrainStep:
     Args:
         seq_len: used only to balance the pipeline stages.
         seed: of the initial weights. With None they are left unset, for the caller to load.
-        cuda_graphs: replay micro-batches where the layout allows. The bits are the same.
+        cuda_graphs: replay the passes on a GPU. The bits are the same.
 
     Attributes:
         parameters: this rank's fp32 masters by checkpoint name, as DTensors if sharded. Changes
@@ -117,11 +76,8 @@ class TrainStep:
             if isinstance(module, Projection | Embedding):
                 module.accumulate_in_place = True
 
-        self._pipeline = Pipeline(
-            lambda stage, x, number: self._run_stage(stage, x, self._micro_batches[number]),
-            mesh,
-            device,
-        )
+        forward, backward = partial(self._call, self._forward), partial(self._call, self._backward)
+        self._pipeline = Pipeline(forward, backward, mesh, device)
         runs = balance(layer_flops(config, seq_len), self._pipeline.n_stages)
         # The last cost was the output projection's, which is no layer.
         self.stage_layers = [range(len(config.pattern))[run.start : run.stop] for run in runs]
@@ -130,13 +86,11 @@ class TrainStep:
             self._use_fp8()
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
         self.no_weight_decay = {n for n, p in self.weights.parts.items() if not p.weight_decay}
-        self._micro_batches: list[_MicroBatch] = []
-        # A graph holds addresses, so the weights must stay in place. It is cut at each transfer.
-        simple = mesh.pp is None and self.weights.keep_gathered
-        self._may_replay = cuda_graphs and device.type == "cuda" and simple
+        self._may_replay = cuda_graphs and device.type == "cuda"
         self._launches_by_document = precision == "fp32" and ATTENTION in config.pattern
         self._recording = Recording()
-        self._recorded_batch: _MicroBatch | None = None
+        self._round: list[MicroBatch] = []  # at the addresses that the recording reads
+        self._in_flight: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
         if seed is not None:
             self.load(lambda part: part.initial(seed))
 
@@ -172,13 +126,12 @@ class TrainStep:
             raise ValueError(f"{len(tokens)} rows are no multiple of {self.micro_batch}")
         # Each rank takes the mean over its own tokens, and FSDP the mean over ranks.
         own_tokens = tokens[:, 1:].numel() // self.mesh.config.cp
-        losses = self._split(tokens, documents, scale=1 / own_tokens)
-        self.weights.begin(len(self._micro_batches))
-        if self.mesh.pp is None:
-            for batch in self._micro_batches:
-                self._run_or_replay(batch)
-        else:
-            self._pipeline.forward_backward(len(self._micro_batches), self._residual_shape(0))
+        batches, losses = self._split(tokens, documents, scale=1 / own_tokens)
+        self.weights.begin(len(batches))
+        # A recording can be cut only in the thread that began it.
+        with torch.autograd.set_multithreading_enabled(False):
+            for together in [[batch] for batch in batches] if self.mesh.pp is None else [batches]:
+                self._run_round(together)
         self.weights.end(backward=True)
         loss = losses.sum()
         if self.mesh.world_size > 1:
@@ -199,37 +152,52 @@ class TrainStep:
         rows = len(tokens)
         if self.mesh.dp_size > 1:
             tokens, documents = pad_to_most_rows(tokens, documents, self.device)
-        losses = self._split(tokens, documents, scale=1 / (tokens.shape[1] - 1))
+        batches, losses = self._split(tokens, documents, scale=1 / (tokens.shape[1] - 1))
         self.weights.begin(micro_batches=0)
-        for index in range(len(self._micro_batches)):
-            self._pipeline.forward(index, self._residual_shape(index))
+        for batch in batches:
+            self._pipeline.forward(partial(self._run_stage, batch), self._residual_shape(batch))
         self.weights.end(backward=False)
         total = losses[:rows].sum(dtype=torch.float64)
         if self.mesh.world_size > 1:
             dist.all_reduce(total)
         return total / self.mesh.config.tp
 
-    def _run_or_replay(self, batch: _MicroBatch) -> None:
-        """The first micro-batch of a kind runs, the second is recorded, and the rest replay."""
-        fixed = self._recorded_batch
-        if not self._may_replay or (self._launches_by_document and batch.span.documents):
-            self._run_both_ways(batch)
-        elif fixed is None or fixed.kind() != batch.kind():
-            self._recording, self._recorded_batch = Recording(), batch.clone()
-            self._run_both_ways(batch)
-        else:
-            if not self._recording.is_recorded:
-                self._recording.record(partial(self._run_both_ways, fixed))
+    def _run_round(self, batches: list[MicroBatch]) -> None:
+        """A round is one micro-batch, or all of a pipeline's, whose passes are interleaved.
+
+        The first of a kind runs, the second is recorded, and the rest replay.
+        """
+        varies = self._launches_by_document and batches[0].span.documents is not None
+        replays = self._may_replay and not varies
+        if [batch.kind() for batch in batches] != [fixed.kind() for fixed in self._round]:
+            self._round, replays = [batch.clone() for batch in batches], False
+        for fixed, batch in zip(self._round, batches, strict=True):
             fixed.become(batch)
-            self._recording.replay()
+        if not replays:
+            self._recording = Recording()
+        elif not self._recording.is_recorded:
+            self._recording.record()
+        self._pipeline.forward_backward(len(batches), self._residual_shape(batches[0]))
+        for fixed, batch in zip(self._round, batches, strict=True):
             batch.losses.copy_(fixed.losses)
 
-    def _run_both_ways(self, batch: _MicroBatch) -> None:
-        # A recording can be cut only in the thread that began it.
-        with torch.autograd.set_multithreading_enabled(False), self.weights.small.adding_at_once():
-            self._run_stage(0, None, batch).sum().backward()
+    def _call(self, run: Pass, stage: int, number: int, given: Tensor | None) -> Tensor | None:
+        return self._recording.call(partial(run, stage, number), given)
 
-    def _run_stage(self, stage: int, residual: Tensor | None, batch: _MicroBatch) -> Tensor:
+    @torch.enable_grad()
+    def _forward(self, stage: int, number: int, residual: Tensor | None) -> Tensor:
+        residual = None if residual is None else residual.detach().requires_grad_()
+        output = self._run_stage(self._round[number], stage, residual)
+        self._in_flight[stage, number] = residual, get_gradient_edge(output)
+        return output.detach()
+
+    def _backward(self, stage: int, number: int, gradient: Tensor | None) -> Tensor | None:
+        residual, output = self._in_flight.pop((stage, number))
+        with self.weights.small.adding_at_once():
+            torch.autograd.backward(output, gradient)
+        return None if residual is None else residual.grad
+
+    def _run_stage(self, batch: MicroBatch, stage: int, residual: Tensor | None) -> Tensor:
         layers = self.stage_layers[stage]
         if residual is None:
             residual = self.model.embed(batch.inputs)
@@ -246,7 +214,7 @@ class TrainStep:
             return residual + update
         losses = self.model.losses(residual, update, batch.targets, batch.scale)
         torch.sum(losses.detach(), dim=1, out=batch.losses)
-        return losses
+        return losses.sum()
 
     def _tell_weights(
         self, event: Callable[[int, int | None], None], layer: int, then: int | None, *_: Tensor
@@ -259,13 +227,16 @@ class TrainStep:
 
     def _use_fp8(self) -> None:
         """For the layers' projections. The embedding and the output projection stay in bf16."""
+        copies: dict[torch.UntypedStorage, Fp8] = {}  # weights that share memory share these too
         for index, bundle in self.weights.layers.items():
             block = self.model.layers[index]
             recast = isinstance(block.mixer, Mamba2) and block.mixer.recompute
             for projection in block.modules():
                 if isinstance(projection, Projection):
-                    projection.fp8 = Fp8Weight(projection.weight, recast)
-                    bundle.derived.append(projection.fp8)
+                    memory = projection.weight.untyped_storage()
+                    projection.fp8 = Fp8Weight(projection.weight, recast, copies.get(memory))
+                    copies[memory] = projection.fp8.copies
+                    bundle.after_refresh.append(projection.fp8.refresh)
 
     def _own_weights(self, dtype: torch.dtype) -> Weights:
         model, stages = self.model, self._pipeline.stages
@@ -282,21 +253,23 @@ class TrainStep:
         kind = Weights if self.mesh.fsdp is None else ShardedWeights
         return kind(model, layers, others, tied, self.mesh, dtype, self.device)
 
-    def _split(self, tokens: Tensor, documents: Tensor | None, scale: float) -> Tensor:
-        """Prepare the micro-batches. Return the tensor (n,) that their losses will fill."""
+    def _split(
+        self, tokens: Tensor, documents: Tensor | None, scale: float
+    ) -> tuple[list[MicroBatch], Tensor]:
+        """The micro-batches, and the tensor (n,) that their losses will fill."""
         columns = local_columns(tokens.shape[1] - 1, self._cp)
         tokens = to_device(tokens[:, columns.start : columns.stop + 1], self.device)
         losses = torch.zeros(len(tokens), device=self.device)
-        self._micro_batches = []
+        batches = []
         for start in range(0, len(tokens), self.micro_batch):
             rows = slice(start, start + self.micro_batch)
             span = Span.of(None if documents is None else documents[rows], self.device, self._cp)
             span = replace(span, on_host=self._on_host)
-            batch = _MicroBatch(tokens[rows, :-1], tokens[rows, 1:], span, scale, losses[rows])
-            self._micro_batches.append(batch)
-        return losses
+            inputs, targets = tokens[rows, :-1], tokens[rows, 1:]
+            batches.append(MicroBatch(inputs, targets, span, scale, losses[rows]))
+        return batches, losses
 
-    def _residual_shape(self, number: int) -> tuple[int, int, int]:
-        b, T = self._micro_batches[number].inputs.shape
+    def _residual_shape(self, batch: MicroBatch) -> tuple[int, int, int]:
+        b, T = batch.inputs.shape
         tp = self.model.tp
         return b, T // tp.size if tp.sequence else T, self.model.config.d_model

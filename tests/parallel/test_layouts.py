@@ -74,6 +74,7 @@ def test_recomputation_on_each_axis(ranks, layout, recompute):
 @pytest.mark.parametrize(
     ("layout", "changes"),
     [
+        ("dp=2 keep_gathered=0", {"pattern": "MM"}),  # each overwrites the other's weights
         ("tp=2", {"n_groups": 4}),
         ("tp=4 sp=1", {"n_groups": 4, "attn_kv_heads": 4}),
         ("tp=4", {"attn_kv_heads": 1}),

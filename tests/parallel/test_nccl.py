@@ -97,6 +97,12 @@ def eager_and_replayed(run):
         ("tp=2 sp=1 cp=2 steps=3 recompute=full", "M*-"),
         ("tp=2 sp=1 steps=3 recompute=full", "MM-"),
         ("tp=2 sp=1 dp=2 steps=3 precision=fp8", "MM-"),
+        ("dp=2 steps=3 keep_gathered=0", "MM*-"),
+        ("dp=2 steps=3 keep_gathered=0 precision=fp8 recompute=selective", "MM-"),
+        ("pp=2 steps=3", "M*-M"),
+        ("pp=4 steps=3 precision=fp8", "MM-M"),
+        ("pp=2 interleave=2 tp=2 sp=1 steps=3", "MM-M"),
+        ("pp=2 interleave=2 cp=2 steps=3 keep_gathered=0 recompute=full", "MM*MM"),
     ],
 )
 def test_replayed_graphs_give_the_same_bits(on_nccl, layout, pattern):
@@ -108,7 +114,8 @@ def test_replayed_graphs_give_the_same_bits(on_nccl, layout, pattern):
 
 def step_with_waits_forbidden(run):
     step = run.build()
-    step.forward_backward(*run.share(0, step.mesh))
+    for _ in range(2):  # recording waits once
+        step.forward_backward(*run.share(0, step.mesh))
     torch.cuda.set_sync_debug_mode("error")
     step.forward_backward(*run.share(1, step.mesh))
     norm = step.gradient_norm()
@@ -117,7 +124,7 @@ def step_with_waits_forbidden(run):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["dp=1", "cp=2"])
+@pytest.mark.parametrize("layout", ["dp=1", "cp=2", "pp=2"])
 def test_a_step_never_waits_for_the_gpu(on_nccl, layout):
     assert min(on_nccl(step_with_waits_forbidden, layout)) > 0
 

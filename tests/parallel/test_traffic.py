@@ -75,8 +75,8 @@ def attention_shapes(run):
     step = run.build()
     with mock.patch.object(attention, "attend", wraps=attention.attend) as attend:
         step.total_loss(*(t[:1] for t in run.batch(0)))
-    q, k, _, documents = attend.call_args.args
-    return q.shape[2], k.shape[2], documents.lengths
+    q, k, _, span = attend.call_args.args
+    return q.shape[2], k.shape[2], span.documents.lengths
 
 
 @pytest.mark.parametrize(
@@ -138,28 +138,20 @@ def test_replicas_meet_once_a_step_even_when_shards_meet_each_micro_batch(ranks)
     assert {group for kind, group in sent if kind == "allgather"} == {(0, 1)}
 
 
-def state_as_each_layer_runs(run):
+def gathers_before_each_layer(run):
     step, seen = run.build(), []
-
-    def look(*_):
-        weights = [block.mixer.in_proj.weight for block in step.model.layers]
-        held = sum(weight.untyped_storage().size() > 0 for weight in weights)
-        with_gradients = sum(weight.grad is not None for weight in weights)
-        seen.append((kinds(launches).count("allgather") - WHOLE_STEP, held, with_gradients))
-
     for block in step.model.layers:
-        block.register_forward_pre_hook(look)
+        block.register_forward_pre_hook(lambda *_: seen.append(kinds(launches).count("allgather")))
     with traffic.record() as launches:
         step.forward_backward(*run.share(0, step.mesh))
-    return seen
+    weights = [block.mixer.in_proj.weight for block in step.model.layers]
+    places = {(weight.data_ptr(), weight.grad.data_ptr()) for weight in weights}
+    return [count - WHOLE_STEP for count in seen], len(places)
 
 
-def test_gathers_run_one_layer_ahead_and_layers_are_freed(ranks):
-    run = Run(micro_batch=4).on("dp=2 keep_gathered=0")
-    gathers, held, with_gradients = zip(
-        *ranks.run(2, state_as_each_layer_runs, run)[0], strict=True
-    )
-    assert (gathers, held, with_gradients) == ((2, 3, 4, 4), (1, 1, 1, 1), (0, 0, 0, 0))
+def test_gathers_run_one_layer_ahead_into_one_place_for_each_kind(ranks):
+    run = Run(replace(HYBRID, pattern="MM-M"), micro_batch=4).on("dp=2 keep_gathered=0")
+    assert ranks.run(2, gathers_before_each_layer, run) == [([2, 3, 4, 4], 2)] * 2
 
 
 def test_the_replay_finds_a_deadlock_that_gloo_would_not():

@@ -19,7 +19,8 @@ from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.transfer import to_device
 from mamba2_megatron.training.adamw import MOMENTS
-from mamba2_megatron.training.step import DTYPES, pad_to_most_rows
+from mamba2_megatron.training.micro_batch import pad_to_most_rows
+from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.zero.masters import Masters
 from mamba2_megatron.training.zero.model import ZeroModel
 from mamba2_megatron.training.zero.optimizer import PartitionAdamW
