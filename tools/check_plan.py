@@ -50,7 +50,7 @@ HELD_OUT = [
     Case(256, 1, "model=hybrid_8b parallel.tp=2 parallel.sp=true train.micro_batch=2"),
     Case(64, 16, "model=mamba2_2_7b parallel.pp=4 parallel.interleave=2 train.micro_batch=4"),
     Case(16, 3, "model=mamba2_780m data.seq_len=131072 train.global_batch=4 parallel.cp=8"),
-    Case(64, 0, "model=mamba2_1_3b parallel.keep_gathered=false train.micro_batch=2"),
+    Case(128, 0, "model=mamba2_2_7b parallel.keep_gathered=false train.micro_batch=2"),
 ]
 
 
@@ -75,6 +75,8 @@ FITTING = [
     launch_bound("M" * 12, 8, "train.cuda_graphs=true"),
     launch_bound("M" * 12, 8, "parallel.keep_gathered=false"),
     launch_bound("-" * 12, 8, "parallel.keep_gathered=false"),
+    launch_bound("M" * 12, 8, "parallel.keep_gathered=false train.cuda_graphs=true"),
+    launch_bound("-" * 12, 8, "parallel.keep_gathered=false train.cuda_graphs=true"),
     launch_bound("M" * 12, 2, "parallel.tp=2 parallel.sp=true", micro_batches=1),
     launch_bound("-" * 12, 2, "parallel.tp=2 parallel.sp=true", micro_batches=1),
     launch_bound("M" * 12, 8, "parallel.tp=2 parallel.sp=true", micro_batches=1),
@@ -103,6 +105,7 @@ FITTING = [
         "parallel.tp=2 parallel.sp=true parallel.cp=4 train.recompute=selective",
     ),
     Case(128, 1, "model=mamba2_1_3b parallel.tp=2 parallel.sp=true train.micro_batch=2"),
+    Case(64, 0, "model=mamba2_1_3b parallel.keep_gathered=false train.micro_batch=2"),
 ]
 
 

@@ -79,8 +79,7 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
         norm_value = norm.item()  # as in the trainer, the step's one wait for the device
         return {"s": time.perf_counter() - start, "host_s": launched - start, "norm": norm_value}
 
-    # The first micro-batch compiles, and the second may record CUDA graphs.
-    for _ in range(1 if rows > step.micro_batch else 2):
+    for _ in range(2):  # the first compiles, and the second may record CUDA graphs
         take_step()
     steps = [take_step() for _ in range(repeats)]
     compute = statistics.median(taken["s"] for taken in steps)

@@ -81,6 +81,7 @@ HOST_PART_SECONDS = 0.025e-3  # each time that a stored tensor is gathered, redu
 HOST_DTENSOR_SECONDS = 0.05e-3  # for each stored tensor in a step, under tp
 
 WORKSPACE_BYTES = 96 * 2**20  # cuBLAS keeps these among the tensors
+GRAPH_BYTES = 280 * 2**10  # outside the allocator, for each layer of each recorded micro-batch
 ALLOCATOR_SLACK = 0.03  # what torch reserves beyond its tensors' bytes
 FRAGMENTED_SLACK = 0.07  # when FSDP works beside CUDA graphs
 

@@ -71,6 +71,9 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
     runtime = hardware.RUNTIME_BYTES + hardware.COMMUNICATOR_BYTES * sum(n > 1 for n in axes)
+    if work.replays:
+        recorded = work.micro_batches if work.layout.pp > 1 else 1
+        runtime += hardware.GRAPH_BYTES * recorded * rank.layers.total()
     return Memory(*tensors, idle, runtime)
 
 
