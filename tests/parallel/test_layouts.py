@@ -40,6 +40,7 @@ VARIANTS = [
     "dp=2 keep_gathered=0",
     "dp=3 tp=2 global_batch=6",  # uneven shards of tensor-parallel pieces
     "dp=2 shard_within=1",
+    "dp=2 shard_within=1 keep_gathered=0",
     "dp=4 shard_within=2",
     "dp=4 micro_batch=1 shard_within=2 keep_gathered=0",
     "dp=2 cp=2 tp=2 shard_within=4",

@@ -10,6 +10,7 @@ from tests.training.runs import CPU_ENV, GPU_ENV, assert_same_run, column, train
 
 # One Mamba-2 shape for both patterns, so that the kernels compile once.
 SHAPE = "model.d_model=256", "model.d_state=128", "model.head_dim=64", "model.attn_head_dim=64"
+HYBRID = "model.pattern=M*-", "train.deterministic=true"
 RUN = "train.global_batch=4", "train.micro_batch=2", "train.steps=6", "train.valid_samples=2"
 
 
@@ -25,7 +26,8 @@ RUN = "train.global_batch=4", "train.micro_batch=2", "train.steps=6", "train.val
     [
         pytest.param(["model.pattern=MM"], 1, id="pure"),
         pytest.param(["model.pattern=MM"], 2, id="two_ranks"),
-        pytest.param(["model.pattern=M*-", "train.deterministic=true"], 1, id="hybrid"),
+        pytest.param(HYBRID, 1, id="hybrid"),
+        pytest.param([*HYBRID, "data.reset_at_documents=true", "parallel.pp=2"], 2, id="pipeline"),
     ],
 )
 def test_bf16_resumes_with_the_same_bits_after_a_skip_and_a_signal(
