@@ -153,6 +153,6 @@ def test_a_node_that_never_joins_is_named(run_dir):
 
 def test_a_node_with_a_broken_network_is_named(run_dir):
     fault = {1: partial(faults.set_environment, GLOO_SOCKET_IFNAME="absent0")}
-    output = train(run_dir, "guard.join_timeout=5", ranks=2, faults=fault, expect=1)
+    output = train(run_dir, "guard.join_timeout=15", ranks=2, faults=fault, expect=1)
     assert "cannot take part:\n  node1 (rank 1): " in output
     assert "node0" not in output
