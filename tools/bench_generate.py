@@ -36,7 +36,7 @@ DEVICE, ROUNDS = "cuda", 3
 def random_model(preset: str) -> LanguageModel:
     model = empty_model(load_config([f"model={preset}"]).model, DEVICE, torch.bfloat16)
     views = model.stored_views()
-    for part in model.stored:
+    for part in model.param_specs:
         view = views[part.name]
         view.copy_(part.fill(torch.empty(view.shape, device=DEVICE), None).bfloat16())
     return model

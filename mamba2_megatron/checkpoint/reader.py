@@ -10,8 +10,8 @@ from torch import Tensor
 from mamba2_megatron.checkpoint.files import find_fault
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.manifest import MANIFEST_SUM, DamagedCheckpoint, Manifest
+from mamba2_megatron.checkpoint.rank_group import ALONE, RankGroup
 from mamba2_megatron.checkpoint.shards import ShardedTensors
-from mamba2_megatron.checkpoint.team import ALONE, Team
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 
@@ -46,11 +46,11 @@ class Checkpoint:
         """One whole weight, in fp32 on the CPU. `weights.shapes` lists them."""
         return self.weights.read(name)
 
-    def verify(self, team: Team = ALONE, *, with_optimizer: bool = True) -> None:
+    def verify(self, ranks: RankGroup = ALONE, *, with_optimizer: bool = True) -> None:
         """Check every byte of this rank's share of the files."""
         files = self.manifest.files
         names = [name for name in files if with_optimizer or not name.startswith("optimizer-")]
-        share = sorted(names)[team.rank :: team.size]
+        share = sorted(names)[ranks.rank :: ranks.size]
         with ThreadPoolExecutor(4) as pool:
             for fault in pool.map(lambda name: find_fault(self.path, name, files[name]), share):
                 if fault:
@@ -60,14 +60,14 @@ class Checkpoint:
         return [self.path / name for name in self.manifest.files if name.startswith(prefix)]
 
 
-def open_checkpoint(source: str | Path, team: Team = ALONE) -> Checkpoint:
+def open_checkpoint(source: str | Path, ranks: RankGroup = ALONE) -> Checkpoint:
     """The checkpoint `source`, or a run folder's newest good one, with its weights verified.
 
     This changes nothing on disk.
     """
     # By rank 0's listing, since the run may be saving another even now.
-    paths = team.gather("candidates", [str(path) for path in _candidates(source)])[0]
-    return first_good([Path(path) for path in paths], team, with_optimizer=False)
+    paths = ranks.gather("candidates", [str(path) for path in _candidates(source)])[0]
+    return first_good([Path(path) for path in paths], ranks, with_optimizer=False)
 
 
 def saved_model_config(source: str | Path) -> ModelConfig:
@@ -89,17 +89,17 @@ def is_run_or_checkpoint(source: str | Path) -> bool:
     )
 
 
-def first_good(paths: list[Path], team: Team, *, with_optimizer: bool = True) -> Checkpoint:
+def first_good(paths: list[Path], ranks: RankGroup, *, with_optimizer: bool = True) -> Checkpoint:
     """The same one on every rank."""
     faults: list[str] = []
     for path in paths:
         mine = None
         try:
             checkpoint = Checkpoint(path)
-            checkpoint.verify(team, with_optimizer=with_optimizer)
+            checkpoint.verify(ranks, with_optimizer=with_optimizer)
         except DamagedCheckpoint as error:
             mine = str(error)
-        if found := [fault for fault in team.gather("verify", mine) if fault]:
+        if found := [fault for fault in ranks.gather("verify", mine) if fault]:
             faults.append(found[0])
             continue
         for fault in faults:

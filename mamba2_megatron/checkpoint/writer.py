@@ -16,8 +16,8 @@ import torch.distributed as dist
 from mamba2_megatron.checkpoint.files import FileRecord, find_fault, write_file
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.manifest import Manifest
+from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.checkpoint.shards import Box, Piece, write_shard
-from mamba2_megatron.checkpoint.team import Team
 from mamba2_megatron.config.training import CheckpointConfig
 from mamba2_megatron.errors import UserError
 
@@ -38,7 +38,7 @@ class CheckpointWriter:
         self,
         folder: CheckpointFolder,
         config: CheckpointConfig,
-        team: Team,
+        team: RankGroup,
         like: Tensors,
         extras: Mapping[str, bytes],
     ) -> None:
@@ -147,7 +147,7 @@ class CheckpointWriter:
         self._folder.prune(self._config)
 
 
-def _share_to_write(pieces: Iterable[tuple[str, Piece]], team: Team) -> list[tuple[str, Box]]:
+def _share_to_write(pieces: Iterable[tuple[str, Piece]], team: RankGroup) -> list[tuple[str, Box]]:
     """The pieces that this rank writes. Ranks that hold the same box take turns."""
     held = [(name, piece.box) for name, piece in pieces if piece.box.numel()]
     by_rank: list[Any] = [held] * team.size

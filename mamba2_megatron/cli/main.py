@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from mamba2_megatron.cli import eval, export, generate, plan, plot, prepare, sweep, train
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.training.launch import Exit, Launch
+from mamba2_megatron.runtime.launch import Exit, Launch
 
 COMMANDS = {
     "prepare": prepare,

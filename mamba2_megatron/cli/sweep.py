@@ -20,7 +20,7 @@ import sys
 
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.training.launch import Exit, Launch
+from mamba2_megatron.runtime.launch import Exit, Launch
 
 logger = logging.getLogger(__name__)
 

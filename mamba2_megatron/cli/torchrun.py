@@ -15,7 +15,7 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from mamba2_megatron.training.launch import Exit
+from mamba2_megatron.runtime.launch import Exit
 
 # What torchrun logs of an ordinary start or stop, and the loggers that it uses.
 ROUTINE = "Sending process", "failed (exitcode", "\n*****"

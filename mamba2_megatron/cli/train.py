@@ -16,7 +16,7 @@ from pathlib import Path
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.training.launch import Exit, Launch, StopRequest
+from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

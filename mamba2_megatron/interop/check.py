@@ -18,7 +18,7 @@ from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.load import empty_model
 from mamba2_megatron.interop.pretrained import Pretrained
 from mamba2_megatron.interop.weight_files import list_tensors
-from mamba2_megatron.model.size import stored_tensors
+from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.context import Span
 
 Read = Callable[[str], Tensor]
@@ -42,7 +42,7 @@ def require_transformers(least: str) -> None:
 
 def check_round_trip(folder: Path, config: ModelConfig, read: Read) -> None:
     """The files must import as the same architecture and the same bits."""
-    names = [part.name for part in stored_tensors(config)]
+    names = [part.name for part in param_specs(config)]
     # Opening it anew lets go of the part of a pickle that has been read.
     for start in range(0, len(names), 64):
         written = Pretrained(folder)

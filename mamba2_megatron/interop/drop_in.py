@@ -88,7 +88,9 @@ class Mamba2(mamba2.Mamba2):
             self.in_proj, self.out_proj = _with_bias(self.in_proj), _with_bias(self.out_proj)
         if not conv_bias:
             self.conv1d.bias = None
-            self.stored = [part for part in self.stored if part.parameter != "conv1d.bias"]
+            self.param_specs = [
+                part for part in self.param_specs if part.parameter != "conv1d.bias"
+            ]
 
     def forward(
         self,

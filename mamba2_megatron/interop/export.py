@@ -35,7 +35,7 @@ from mamba2_megatron.interop.weight_files import (
     write_pickle,
     write_safetensors,
 )
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_spec import ParamSpec
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class _Export:
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if name.endswith(ALWAYS_FP32) else self.dtype
 
-    def _plan(self, parts: list[Stored]) -> Planned:
+    def _plan(self, parts: list[ParamSpec]) -> Planned:
         shape = stacked_shape(parts)
         dtype = self._dtype_of(parts[0].name)
         if self.fitted.origin(parts[0].name) is None:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import torch
 
+from mamba2_megatron.checkpoint.rank_group import ALONE, RankGroup
 from mamba2_megatron.checkpoint.reader import (
     Checkpoint,
     is_run_or_checkpoint,
     open_checkpoint,
     saved_model_config,
 )
-from mamba2_megatron.checkpoint.team import ALONE, Team
 from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
@@ -47,15 +47,16 @@ def empty_model(
     """With memory for its weights, but no values."""
     with torch.device("meta"):
         model = LanguageModel(config)
-    for weight in model.parameters():
-        wide = torch.promote_types(dtype, torch.float32)
-        weight.data = weight.data.to(dtype if weight.ndim == 2 else wide)
+    wide = torch.promote_types(dtype, torch.float32)
+    for spec in model.param_specs:
+        weight = model.get_parameter(spec.parameter)
+        weight.data = weight.data.to(dtype if spec.dtype == "compute" else wide)
     return model.to_empty(device=device).eval()
 
 
-def open_source(source: str | Path, team: Team = ALONE) -> Source:
+def open_source(source: str | Path, ranks: RankGroup = ALONE) -> Source:
     if is_run_or_checkpoint(source):
-        return open_checkpoint(source, team)
+        return open_checkpoint(source, ranks)
     path = Path(source).expanduser()
     if (path / "config.json").exists():
         return Pretrained(path)

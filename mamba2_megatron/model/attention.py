@@ -30,13 +30,13 @@ class Attention(nn.Module):
         queries, keys = config.query_heads * self.head_dim, config.kv_heads * self.head_dim
         rows = {"q": queries, "k": keys, "v": keys}
         shared = ("k", "v") if config.kv_heads == 1 and tp.size > 1 else ()
-        self.stored = [
+        self.param_specs = [
             *init.input_projection(rows, config.d_model, shared),
             *(init.convolution(rows, config.attn_conv, shared) if config.attn_conv else []),
             init.output_projection(config.d_model, queries, len(config.pattern)),
         ]
 
-        self.widths = init.local_rows(self.stored, "in_proj.weight", tp)
+        self.widths = init.local_rows(self.param_specs, "in_proj.weight", tp)
         qkv = sum(self.widths)
         self.in_proj = Projection(config.d_model, qkv)
         self.conv1d = None

@@ -1,5 +1,7 @@
 """One layer of the pattern: a norm, then a mixer, around the fp32 residual."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +16,6 @@ from mamba2_megatron.model.mamba2 import Mamba2
 from mamba2_megatron.model.mlp import Mlp
 from mamba2_megatron.model.projection import caster_of
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.tensor import TensorParallel
 
 
@@ -25,8 +26,8 @@ class AddNorm(nn.Module):
         super().__init__()
         self.eps, self.sequence_parallel = config.norm_eps, tp.sequence
         self.weight = nn.Parameter(torch.empty(config.d_model))
-        self.stored = Stored(
-            "weight", (config.d_model,), init.ones, split=None, partial_gradient=tp.sequence
+        self.param_specs = replace(
+            init.norm_scale("weight", config.d_model), split=None, partial_gradient=tp.sequence
         )
 
     def forward(
@@ -52,9 +53,9 @@ class Block(nn.Module):
         self.recompute = recompute == "full"
         self.norm = AddNorm(config, tp)
         self.mixer = _mixer(config, index, tp, recompute == "selective")
-        self.stored = [
-            self.norm.stored.under("norm"),
-            *(part.under("mixer") for part in self.mixer.stored),
+        self.param_specs = [
+            self.norm.param_specs.under("norm"),
+            *(part.under("mixer") for part in self.mixer.param_specs),
         ]
 
     def forward(self, residual: Tensor, update: Tensor | None, span: Span) -> tuple[Tensor, Tensor]:

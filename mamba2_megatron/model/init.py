@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from mamba2_megatron.parallel.stored import Fill, Stored, by_parameter
+from mamba2_megatron.parallel.param_spec import Fill, ParamSpec, Role, by_parameter
 from mamba2_megatron.parallel.tensor import TensorParallel
 
 A_RANGE = 1, 16
@@ -49,15 +49,18 @@ def stacked(
     rows: dict[str, int],
     rest: tuple[int, ...],
     fill: Fill,
+    role: Role,
     shared: Collection[str] = (),
-) -> list[Stored]:
+) -> list[ParamSpec]:
     """Parts that are divided among ranks by rows, but for the `shared` ones, which all hold."""
     return [
-        Stored(
+        ParamSpec(
             parameter,
             (count, *rest),
             fill,
-            part,
+            role=role,
+            dtype="compute" if role == Role.LINEAR else "fp32",
+            part=part,
             split=None if part in shared else 0,
             partial_gradient=part in shared,
         )
@@ -67,23 +70,29 @@ def stacked(
 
 def input_projection(
     rows: dict[str, int], d_model: int, shared: Collection[str] = ()
-) -> list[Stored]:
-    return stacked("in_proj.weight", rows, (d_model,), by_fan_in(d_model), shared)
+) -> list[ParamSpec]:
+    return stacked("in_proj.weight", rows, (d_model,), by_fan_in(d_model), Role.LINEAR, shared)
 
 
-def output_projection(d_model: int, d_inner: int, residual_branches: int) -> Stored:
+def output_projection(d_model: int, d_inner: int, residual_branches: int) -> ParamSpec:
     fill = by_fan_in(d_inner * residual_branches)
-    return Stored("out_proj.weight", (d_model, d_inner), fill, split=1)
+    return ParamSpec(
+        "out_proj.weight", (d_model, d_inner), fill, role=Role.LINEAR, dtype="compute", split=1
+    )
 
 
 def convolution(
     rows: dict[str, int], width: int, shared: Collection[str], bound: float | None = None
-) -> list[Stored]:
+) -> list[ParamSpec]:
     taps = by_fan_in(width) if bound is None else partial(uniform, bound=bound)
     return [
-        *stacked("conv1d.weight", rows, (1, width), taps, shared),
-        *stacked("conv1d.bias", rows, (), by_fan_in(width), shared),
+        *stacked("conv1d.weight", rows, (1, width), taps, Role.CONVOLUTION, shared),
+        *stacked("conv1d.bias", rows, (), by_fan_in(width), Role.BIAS, shared),
     ]
+
+
+def norm_scale(parameter: str, width: int) -> ParamSpec:
+    return ParamSpec(parameter, (width,), ones, role=Role.NORM, dtype="fp32")
 
 
 def recurrence(
@@ -92,23 +101,29 @@ def recurrence(
     dt_min: float = DT_MIN,
     dt_max: float = DT_MAX,
     dt_floor: float = DT_FLOOR,
-) -> list[Stored]:
+) -> list[ParamSpec]:
     fills: dict[str, Fill] = {
         "dt_bias": partial(step_bias, low=dt_min, high=dt_max, floor=dt_floor),
         "A_log": partial(log_of_uniform, between=A_range),
         "D": ones,
     }
-    return [Stored(name, (heads,), fill, weight_decay=False) for name, fill in fills.items()]
+    return [
+        ParamSpec(name, (heads,), fill, role=Role.RECURRENCE, dtype="fp32")
+        for name, fill in fills.items()
+    ]
 
 
-def local_rows(stored: list[Stored], parameter: str, tp: TensorParallel) -> list[int]:
+def local_rows(stored: list[ParamSpec], parameter: str, tp: TensorParallel) -> list[int]:
     """How many rows this rank holds of each part of a parameter."""
     return [part.local_shape(tp.size)[0] for part in by_parameter(stored)[parameter]]
 
 
 @torch.no_grad()
 def assemble(
-    module: nn.Module, stored: list[Stored], tp: TensorParallel, whole: Callable[[Stored], Tensor]
+    module: nn.Module,
+    stored: list[ParamSpec],
+    tp: TensorParallel,
+    whole: Callable[[ParamSpec], Tensor],
 ) -> None:
     """Fill the module's parameters from whole stored tensors."""
     for name, parts in by_parameter(stored).items():

@@ -13,7 +13,7 @@ from mamba2_megatron.model.embedding import Embedding
 from mamba2_megatron.model.loss import token_losses
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import Stored, by_parameter
+from mamba2_megatron.parallel.param_spec import ParamSpec, Role, by_parameter
 from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
 
 
@@ -45,12 +45,25 @@ class LanguageModel(nn.Module):
             self.lm_head = None if config.tie_embeddings else Projection(d, V // tp.size)
 
         fill = partial(init.normal, std=0.02)
-        self.stored = [Stored("embedding.weight", (V, d), fill, may_pad=True)]
+        self.param_specs = [
+            ParamSpec(
+                "embedding.weight", (V, d), fill, role=Role.EMBEDDING, dtype="compute", may_pad=True
+            )
+        ]
         for index, block in enumerate(blocks):
-            self.stored += [part.under(f"layers.{index}") for part in block.stored]
-        self.stored.append(self.norm_f.stored.under("norm_f"))
+            self.param_specs += [part.under(f"layers.{index}") for part in block.param_specs]
+        self.param_specs.append(self.norm_f.param_specs.under("norm_f"))
         if not config.tie_embeddings:
-            self.stored.append(Stored("lm_head.weight", (V, d), init.by_fan_in(d), may_pad=True))
+            self.param_specs.append(
+                ParamSpec(
+                    "lm_head.weight",
+                    (V, d),
+                    init.by_fan_in(d),
+                    role=Role.LM_HEAD,
+                    dtype="compute",
+                    may_pad=True,
+                )
+            )
 
         if device.type != "meta":
             self.to_empty(device=device)
@@ -88,15 +101,15 @@ class LanguageModel(nn.Module):
         hidden, vocab_size = self.tp.enter(hidden), self.config.vocab_size
         return token_losses(hidden, self.head_weight, targets, scale, vocab_size, self.tp)
 
-    def load_stored(self, source: Mapping[str, Tensor] | Callable[[Stored], Tensor]) -> None:
+    def load_stored(self, source: Mapping[str, Tensor] | Callable[[ParamSpec], Tensor]) -> None:
         """Take the weights from whole tensors under their checkpoint names."""
         whole = (lambda part: source[part.name]) if isinstance(source, Mapping) else source
-        init.assemble(self, self.stored, self.tp, whole)
+        init.assemble(self, self.param_specs, self.tp, whole)
 
     def stored_views(self) -> dict[str, Tensor]:
         """The parameters under their checkpoint names, sharing their memory."""
         views: dict[str, Tensor] = {}
-        for name, parts in by_parameter(self.stored).items():
+        for name, parts in by_parameter(self.param_specs).items():
             rows = init.local_rows(parts, name, self.tp)
             pieces = self.get_parameter(name).detach().split(rows)
             views |= {part.name: piece for part, piece in zip(parts, pieces, strict=True)}

@@ -14,7 +14,6 @@ from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.model import init
 from mamba2_megatron.model.projection import Projection, caster_of
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
 
 
@@ -67,15 +66,15 @@ class Mamba2(nn.Module):
         shared = ("B", "C") if self.shares_group else ()
         convolved = {"x": d_inner, "B": ngroups * d_state, "C": ngroups * d_state}
         in_proj = init.input_projection({"z": d_inner, **convolved, "dt": heads}, d_model, shared)
-        self.stored = [
+        self.param_specs = [
             *(replace(part, may_pad=True) for part in in_proj),
             *init.convolution(convolved, d_conv, shared, conv_init),
             *init.recurrence(heads, A_init_range, dt_min, dt_max, dt_init_floor),
-            Stored("norm.weight", (d_inner,), init.ones),
+            init.norm_scale("norm.weight", d_inner),
             init.output_projection(d_model, d_inner, residual_branches),
         ]
 
-        inner, *xBC_widths, H = init.local_rows(self.stored, "in_proj.weight", tp)
+        inner, *xBC_widths, H = init.local_rows(self.param_specs, "in_proj.weight", tp)
         xBC = sum(xBC_widths)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.in_proj = Projection(d_model, inner + xBC + H, **factory)
@@ -88,7 +87,7 @@ class Mamba2(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        init.assemble(self, self.stored, self.tp, lambda part: part.initial(None))
+        init.assemble(self, self.param_specs, self.tp, lambda part: part.initial(None))
 
     def forward(
         self, u: Tensor, *, seq_idx: Tensor | None = None, span: Span | None = None

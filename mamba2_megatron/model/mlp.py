@@ -16,7 +16,7 @@ class Mlp(nn.Module):
         super().__init__()
         self.tp, self.gated = tp, config.mlp == "swiglu"
         rows = dict.fromkeys(["up", "gate"] if self.gated else ["up"], config.d_mlp)
-        self.stored = [
+        self.param_specs = [
             *init.input_projection(rows, config.d_model),
             init.output_projection(config.d_model, config.d_mlp, len(config.pattern)),
         ]

@@ -7,17 +7,17 @@ import torch
 from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
 from mamba2_megatron.model.ablation.mixer import ablated_multiply_adds
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_spec import ParamSpec
 
 
-def stored_tensors(config: ModelConfig) -> list[Stored]:
+def param_specs(config: ModelConfig) -> list[ParamSpec]:
     """The name and shape of every tensor in a checkpoint. Nothing is allocated."""
     with torch.device("meta"):
-        return LanguageModel(config).stored
+        return LanguageModel(config).param_specs
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(math.prod(part.shape) for part in stored_tensors(config))
+    return sum(math.prod(part.shape) for part in param_specs(config))
 
 
 def layer_flops(config: ModelConfig, seq_len: int) -> list[int]:

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mamba2_megatron.parallel.bundle import Bundle, local
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_group import ParamGroup, local
+from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.parallel.transfer import exchange
 
 
@@ -29,8 +29,8 @@ class Weights:
     def __init__(
         self,
         model: nn.Module,
-        layers: dict[int, list[Stored]],
-        others: list[Stored],
+        layers: dict[int, list[ParamSpec]],
+        others: list[ParamSpec],
         tied: str | None,
         mesh: Mesh,
         dtype: torch.dtype,
@@ -38,16 +38,17 @@ class Weights:
     ) -> None:
         self.mesh, self.device, self.tied = mesh, device, tied
 
-        def matrices(parts: list[Stored]) -> Bundle:
-            return Bundle(model, [p for p in parts if len(p.shape) == 2], dtype, device, mesh.tp)
+        def matrices(parts: list[ParamSpec]) -> ParamGroup:
+            return ParamGroup(
+                model, [p for p in parts if p.dtype == "compute"], dtype, device, mesh.tp
+            )
 
-        # Everything but the matrices is small and stays in fp32: bf16 would move a dt_bias of -5
-        # in steps of 0.03.
+        # The small weights stay in fp32: bf16 would move a dt_bias of -5 in steps of 0.03.
         every = [part for parts in (*layers.values(), others) for part in parts]
-        small = [part for part in every if len(part.shape) != 2]
-        self.small = Bundle(model, small, torch.float32, device, mesh.tp)
+        small = [part for part in every if part.dtype == "fp32"]
+        self.small = ParamGroup(model, small, torch.float32, device, mesh.tp)
         self.layers = {index: matrices(parts) for index, parts in layers.items()}
-        ends = [matrices([part]) for part in others if len(part.shape) == 2]
+        ends = [matrices([part]) for part in others if part.dtype == "compute"]
         self.whole_step = [self.small, *ends]  # needed by every micro-batch, on any layout
         self.bundles = [*self.whole_step, *self.layers.values()]
 
@@ -60,13 +61,13 @@ class Weights:
         for bundle in self.bundles:
             bundle.to_empty(device=self.device)
 
-    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+    def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         """Set each master from its whole tensor. Only a few of those exist at a time."""
         tp, fsdp = self.mesh.tp, self.mesh.fsdp
         tp_rank = 0 if tp is None else tp.get_local_rank()
         shard, shards = (0, 1) if fsdp is None else (fsdp.get_local_rank("shard"), fsdp.size(-1))
 
-        def load_one(part: Stored, target: Tensor) -> None:
+        def load_one(part: ParamSpec, target: Tensor) -> None:
             piece = part.piece(whole(part), tp_rank, self.mesh.config.tp)
             rows = -(-len(piece) // shards)
             target.copy_(piece[shard * rows : (shard + 1) * rows])
@@ -134,7 +135,7 @@ class Weights:
             dist.all_reduce(squares)
         return squares.sqrt()
 
-    def _counts(self, part: Stored) -> bool:
+    def _counts(self, part: ParamSpec) -> bool:
         """Of the ranks that hold equal copies of this piece, only the first counts it."""
         tp, fsdp = self.mesh.tp, self.mesh.fsdp
         return not (

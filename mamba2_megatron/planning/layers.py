@@ -15,8 +15,8 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.model.block import Block
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import layer_flops
+from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 from mamba2_megatron.parallel.pipeline import balance
-from mamba2_megatron.parallel.stored import Stored, by_parameter, padded_shape
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.planning import EMBEDDING, HEAD
 
@@ -67,27 +67,30 @@ class Layers:
     def _weights(self, tp: int, sp: bool, shards: int) -> dict[str, LayerWeights]:
         return {kind: _share(parts, tp, shards) for kind, parts in self._parts(tp, sp).items()}
 
-    def _parts_by_kind(self, tp: int, sp: bool) -> dict[str, list[Stored]]:
+    def _parts_by_kind(self, tp: int, sp: bool) -> dict[str, list[ParamSpec]]:
         pattern = "".join(self.kinds[1:-1])
         with torch.device("meta"):
             model = LanguageModel(
                 replace(self._model, pattern=pattern), tp=_WithoutProcesses(sequence=sp, ranks=tp)
             )
-        named, blocks = {part.name: part for part in model.stored}, cast(list[Block], model.layers)
+        named, blocks = (
+            {part.name: part for part in model.param_specs},
+            cast(list[Block], model.layers),
+        )
         return {
             EMBEDDING: [named["embedding.weight"]],
-            **{kind: block.stored for kind, block in zip(pattern, blocks, strict=True)},
+            **{kind: block.param_specs for kind, block in zip(pattern, blocks, strict=True)},
             HEAD: [named["norm_f.weight"], named[model.head_name]],
         }
 
 
-def _share(parts: list[Stored], tp: int, shards: int) -> LayerWeights:
-    def shard(some: list[Stored], shards: int) -> int:
+def _share(parts: list[ParamSpec], tp: int, shards: int) -> LayerWeights:
+    def shard(some: list[ParamSpec], shards: int) -> int:
         shapes = (part.local_shape(tp) for part in some)
         return sum(math.ceil(rows / shards) * math.prod(rest) for rows, *rest in shapes)
 
-    matrices = [part for part in parts if len(part.shape) == 2]
-    small = [part for part in parts if len(part.shape) != 2]
+    matrices = [part for part in parts if part.dtype == "compute"]
+    small = [part for part in parts if part.dtype == "fp32"]
     return LayerWeights(
         matrices=[padded_shape(stacked, tp) for stacked in by_parameter(matrices).values()],
         matrix_shard=shard(matrices, shards),

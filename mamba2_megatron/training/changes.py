@@ -10,7 +10,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.config.training import OptimConfig
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.model.size import stored_tensors
+from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.training.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _same_weights(before: ModelConfig, after: ModelConfig) -> bool:
     """If not, no consent helps: a weight would be missing, or dropped without a word."""
 
     def shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
-        return {part.name: part.shape for part in stored_tensors(model)}
+        return {part.name: part.shape for part in param_specs(model)}
 
     return before == after or shapes(before) == shapes(after)
 

@@ -12,7 +12,7 @@ from mamba2_megatron.checkpoint.writer import Tensors
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.step import TrainStep
 
@@ -23,7 +23,7 @@ class Engine(Protocol):
     A batch is this data-parallel rank's rows. The weights are unset until `load` or `restore`.
     """
 
-    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+    def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         """Set the weights from whole tensors."""
 
     def step(self, batch: Batch, lr: float) -> tuple[float, float, bool]:
@@ -47,7 +47,7 @@ class TorchEngine:
         self.model = TrainStep.of(config, mesh, device)
         self._optimizer = Optimizer(self.model.parameters, self.model.no_weight_decay, config.optim)
 
-    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+    def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self.model.load(whole)
 
     def step(self, batch: Batch, lr: float) -> tuple[float, float, bool]:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from mamba2_megatron.checkpoint.team import Team
+from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
 from mamba2_megatron.errors import UserError
@@ -28,7 +28,7 @@ class InitialWeights(Protocol):
 
 
 # Called on every rank, and only if the run has no checkpoint of its own.
-OpenInitialWeights = Callable[[Team], InitialWeights]
+OpenInitialWeights = Callable[[RankGroup], InitialWeights]
 
 
 def set_initial_weights(

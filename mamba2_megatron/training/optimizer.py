@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.config.training import OptimConfig
-from mamba2_megatron.parallel.bundle import local
+from mamba2_megatron.parallel.param_group import local
 from mamba2_megatron.training.adamw import MOMENTS, Slot, update
 
 

@@ -14,7 +14,7 @@ from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import flops_per_token, parameter_count
-from mamba2_megatron.training.job import Job
+from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.training.metrics import MetricsFile, Row
 
 logger = logging.getLogger(__name__)
@@ -42,16 +42,16 @@ def peak_tflops(device: torch.device) -> float | None:
 class Report:
     """A context manager. Every rank has one, and only rank 0's writes anything."""
 
-    def __init__(self, config: Config, job: Job, run_id: str) -> None:
-        self._config, self._job = config, job
-        self._file = MetricsFile(Path(config.run.dir)) if job.rank == 0 else None
+    def __init__(self, config: Config, runtime: DistributedRuntime, run_id: str) -> None:
+        self._config, self._runtime = config, runtime
+        self._file = MetricsFile(Path(config.run.dir)) if runtime.rank == 0 else None
         self._wandb = None
-        if job.rank == 0 and config.run.wandb.project:
+        if runtime.rank == 0 and config.run.wandb.project:
             self._wandb = _start_wandb(config, run_id)
         self._speeds: deque[float] = deque(maxlen=max(20, config.run.log_every))
-        peak = config.run.peak_tflops or peak_tflops(job.device)
+        peak = config.run.peak_tflops or peak_tflops(runtime.device)
         flops = flops_per_token(config.model, config.data.seq_len)
-        self._full_speed = peak and job.size * peak * 1e12 / flops  # tokens/s at an MFU of 100%
+        self._full_speed = peak and runtime.size * peak * 1e12 / flops  # tokens/s at an MFU of 100%
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +63,7 @@ class Report:
     def introduce(self, data: TrainingData) -> None:
         if self._file is None:
             return
-        config, job = self._config, self._job
+        config, runtime = self._config, self._runtime
         train, layout = config.train, config.parallel
         epochs = data.epochs(train.steps * train.global_batch)
         zero = f", under DeepSpeed's ZeRO {layout.zero}" if layout.engine == "deepspeed" else ""
@@ -71,8 +71,8 @@ class Report:
             f"Run:    {config.run.dir}",
             f"Model:  {parameter_count(config.model):,} parameters in "
             f"{len(config.model.pattern)} layers, {train.precision}",
-            f"Ranks:  {job.size} on {job.device.type} "
-            f"(dp {layout.dp(job.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}){zero}",
+            f"Ranks:  {runtime.size} on {runtime.device.type} "
+            f"(dp {layout.dp(runtime.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}){zero}",
             f"Steps:  {train.steps:,} of {train.global_batch} x {config.data.seq_len} tokens, "
             f"in micro-batches of {train.micro_batch}, at a peak rate of {config.optim.lr:g}",
             "Epochs: " + ", ".join(f"{count:.3g} of {name}" for name, count in epochs.items()),

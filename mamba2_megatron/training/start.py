@@ -15,12 +15,12 @@ from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.gpu_limits import convolution_obstacle
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.parallel.stored import ROW_ALIGNMENT
+from mamba2_megatron.parallel.param_spec import ROW_ALIGNMENT
+from mamba2_megatron.runtime.distributed import DistributedRuntime
+from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.initial import OpenInitialWeights, set_initial_weights
-from mamba2_megatron.training.job import Job
-from mamba2_megatron.training.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.libraries import import_deepspeed, import_fused_adam
 from mamba2_megatron.training.report import Report
 from mamba2_megatron.training.run_folder import claim, write_config
@@ -36,40 +36,44 @@ def train(
 ) -> Exit:
     """Train or resume. `config` comes from `Config.for_ranks`."""
     run_dir = Path(config.run.dir)
-    with ExitStack() as lock, Job(launch, config.guard) as job, _shortages_explained(config):
-        _require_libraries(config, job.device)
-        run_id = lock.enter_context(claim(run_dir, config.run.lock)) if job.rank == 0 else ""
-        job.watch(run_dir)
-        config = _for_device(config, job.device)
+    with (
+        ExitStack() as lock,
+        DistributedRuntime(launch, config.guard) as runtime,
+        _shortages_explained(config),
+    ):
+        _require_libraries(config, runtime.device)
+        run_id = lock.enter_context(claim(run_dir, config.run.lock)) if runtime.rank == 0 else ""
+        runtime.watch(run_dir)
+        config = _for_device(config, runtime.device)
         data = TrainingData(config.data, config.train.seed, config.model.vocab_size)
-        _check_kernels(config, job.device)
+        _check_kernels(config, runtime.device)
         if config.train.deterministic:  # after the check, whose references need not be
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        mesh = Mesh(config.parallel, job.device.type)
-        engine = _build_engine(config, job, mesh)
-        state = TrainState(config, job, data, engine)
+        mesh = Mesh(config.parallel, runtime.device.type)
+        engine = _build_engine(config, runtime, mesh)
+        state = TrainState(config, runtime, data, engine)
 
         if not state.resume():
-            source = open_initial(job) if open_initial else None
+            source = open_initial(runtime) if open_initial else None
             set_initial_weights(engine, source, config, data.tokenizer)
             if config.guard.spike_factor:
                 state.save()  # so that an early spike has somewhere to roll back to
         if state.progress.step >= config.last_step:
             logger.info("Nothing to do: %s is at step %d.", run_dir, state.progress.step)
             return Exit.DONE
-        if job.rank == 0:
+        if runtime.rank == 0:
             write_config(run_dir, config)
 
         batches = Batches(data, config.train.global_batch, mesh)
-        with Report(config, job, run_id) as report:
+        with Report(config, runtime, run_id) as report:
             report.introduce(data)
             report.rewind(state.progress.step)
-            trainer = Trainer(config, job, data, batches, engine, state, report)
+            trainer = Trainer(config, runtime, data, batches, engine, state, report)
             try:
                 return trainer.run(stop)
             except UserError:
-                job.expect_io()
+                runtime.expect_io()
                 state.finish_saving()  # the ranks are sound, so a save under way can end well
                 raise
 
@@ -127,17 +131,17 @@ def _check_kernels(config: Config, device: torch.device) -> None:
         logger.info("The kernels agree with their references.")
 
 
-def _build_engine(config: Config, job: Job, mesh: Mesh) -> Engine:
+def _build_engine(config: Config, runtime: DistributedRuntime, mesh: Mesh) -> Engine:
     if config.parallel.engine == "deepspeed":
         from mamba2_megatron.training.zero.engine import ZeroEngine
 
-        job.require_process_group()
-        return ZeroEngine(config, job.device)
-    engine = TorchEngine(config, mesh, job.device)
+        runtime.require_process_group()
+        return ZeroEngine(config, runtime.device)
+    engine = TorchEngine(config, mesh, runtime.device)
     if config.train.precision == "fp8" and config.guard.check_kernels:
         from mamba2_megatron.kernels.selfcheck import check_fp8
 
-        check_fp8(engine.model.projection_widths(), job.device)
+        check_fp8(engine.model.projection_widths(), runtime.device)
     return engine
 
 

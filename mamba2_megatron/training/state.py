@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.manifest import Manifest
+from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.checkpoint.reader import Checkpoint, first_good
-from mamba2_megatron.checkpoint.team import Team
 from mamba2_megatron.checkpoint.writer import CheckpointWriter
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
@@ -23,9 +23,11 @@ logger = logging.getLogger(__name__)
 class TrainState:
     """Every rank calls each method at the same point of the loop."""
 
-    def __init__(self, config: Config, team: Team, data: TrainingData, engine: Engine) -> None:
+    def __init__(
+        self, config: Config, ranks: RankGroup, data: TrainingData, engine: Engine
+    ) -> None:
         self.progress = Progress()
-        self._config, self._team, self._data, self._engine = config, team, data, engine
+        self._config, self._ranks, self._data, self._engine = config, ranks, data, engine
         self._identity = data.identity()
         self._folder = CheckpointFolder(Path(config.run.dir))
         self._saved_at = time.monotonic()
@@ -34,7 +36,7 @@ class TrainState:
             files = data.tokenizer.files() if data.tokenizer else {}
             extras = {f"tokenizer/{name}": content for name, content in files.items()}
             self._writer = CheckpointWriter(
-                self._folder, config.checkpoint, team, engine.tensors(), extras
+                self._folder, config.checkpoint, ranks, engine.tensors(), extras
             )
 
     def resume(self) -> bool:
@@ -47,7 +49,7 @@ class TrainState:
             tokens_read = self.progress.samples * checkpoint.manifest.config["data"]["seq_len"]
             self.progress.samples = -(-tokens_read // self._config.data.seq_len)
             logger.info("Resuming from %s.", checkpoint.path)
-        if self._team.rank == 0:
+        if self._ranks.rank == 0:
             self._folder.tidy()
         return bool(steps)
 
@@ -84,14 +86,16 @@ class TrainState:
 
     def _saved_steps(self) -> list[int]:
         """As rank 0 sees them, for a network file system may show each node another listing."""
-        return self._team.gather("steps", self._folder.steps() if self._team.rank == 0 else None)[0]
+        return self._ranks.gather("steps", self._folder.steps() if self._ranks.rank == 0 else None)[
+            0
+        ]
 
     def _first_good(self, steps: list[int]) -> Checkpoint:
-        return first_good([self._folder.of_step(step) for step in steps], self._team)
+        return first_good([self._folder.of_step(step) for step in steps], self._ranks)
 
     def _load(self, checkpoint: Checkpoint, later_ones_are: str) -> None:
         self.progress = Progress(**checkpoint.manifest.state)
         self._engine.restore(checkpoint, self.progress.updates)
-        self._team.gather("loaded", None)  # nothing moves while a rank may still be reading
-        if self._team.rank == 0:
+        self._ranks.gather("loaded", None)  # nothing moves while a rank may still be reading
+        if self._ranks.rank == 0:
             self._folder.set_aside_after(self.progress.step, later_ones_are)

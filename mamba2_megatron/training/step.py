@@ -20,10 +20,10 @@ from mamba2_megatron.model.mamba2 import Mamba2
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.model.size import layer_flops
 from mamba2_megatron.parallel.context import Span, local_columns
-from mamba2_megatron.parallel.data import ShardedWeights
+from mamba2_megatron.parallel.fsdp import ShardedWeights
 from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.parallel.pipeline import Pass, Pipeline, balance
-from mamba2_megatron.parallel.stored import Stored
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import connect, to_device
 from mamba2_megatron.parallel.weights import Weights
@@ -111,7 +111,7 @@ class TrainStep:
             cuda_graphs=train.cuda_graphs,
         )
 
-    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+    def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         """Set the weights from whole tensors. `whole` is called from several threads."""
         self.weights.load(whole)
 
@@ -241,14 +241,14 @@ class TrainStep:
     def _own_weights(self, dtype: torch.dtype) -> Weights:
         model, stages = self.model, self._pipeline.stages
         layers = {
-            index: [part for part in model.stored if part.name.startswith(f"layers.{index}.")]
+            index: [part for part in model.param_specs if part.name.startswith(f"layers.{index}.")]
             for stage in stages
             for index in self.stage_layers[stage]
         }
         ends = {"embedding.weight"} if 0 in stages else set()
         if len(self.stage_layers) - 1 in stages:
             ends |= {"norm_f.weight", model.head_name}
-        others = [part for part in model.stored if part.name in ends]
+        others = [part for part in model.param_specs if part.name in ends]
         tied = model.head_name if model.config.tie_embeddings else None
         kind = Weights if self.mesh.fsdp is None else ShardedWeights
         return kind(model, layers, others, tied, self.mesh, dtype, self.device)

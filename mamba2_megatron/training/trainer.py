@@ -9,10 +9,10 @@ from pathlib import Path
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.runtime.distributed import DistributedRuntime
+from mamba2_megatron.runtime.launch import Exit, StopRequest
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.engine import Engine
-from mamba2_megatron.training.job import Job
-from mamba2_megatron.training.launch import Exit, StopRequest
 from mamba2_megatron.training.metrics import Row
 from mamba2_megatron.training.profiling import trace
 from mamba2_megatron.training.report import Report
@@ -27,7 +27,7 @@ class Trainer:
     """Every rank runs this loop, and takes each branch on values that all ranks share."""
 
     config: Config
-    job: Job
+    runtime: DistributedRuntime
     data: TrainingData
     batches: Batches
     engine: Engine
@@ -35,14 +35,14 @@ class Trainer:
     report: Report
 
     def run(self, stop_request: StopRequest) -> Exit:
-        config, job, state = self.config, self.job, self.state
-        job.expect_io()  # the first step compiles
+        config, runtime, state = self.config, self.runtime, self.state
+        runtime.expect_io()  # the first step compiles
         clock, stop = time.perf_counter(), False
         while state.progress.step < config.last_step and not stop:
             row = self._take_step()
             started, clock = clock, time.perf_counter()
             row["tokens_per_s"] = config.tokens_per_step / (clock - started)
-            job.expect_step()
+            runtime.expect_step()
 
             if self._is_spike(row):
                 self._roll_back(row)
@@ -52,12 +52,12 @@ class Trainer:
             self.report.step(row)
             self._stop_if_diverged()
 
-            stop, overdue = job.any(bool(stop_request), state.save_is_overdue())
+            stop, overdue = runtime.any(bool(stop_request), state.save_is_overdue())
             if stop or overdue or self._save_is_due():
                 self._save()
             state.raise_if_save_failed()
 
-        job.expect_io()
+        runtime.expect_io()
         state.finish_saving()
         return self._outcome()
 
@@ -65,7 +65,7 @@ class Trainer:
         config, progress = self.config, self.state.progress
         step = progress.step + 1
         lr = learning_rate(step, config.train.steps, config.optim)
-        traced = step in config.run.profile_steps and self.job.rank == 0
+        traced = step in config.run.profile_steps and self.runtime.rank == 0
         with trace(Path(config.run.dir), step) if traced else nullcontext():
             loss, grad_norm, skipped = self.engine.step(self.batches.at(progress.samples), lr)
 
@@ -96,7 +96,7 @@ class Trainer:
             samples, total = min(len(source), self.config.train.valid_samples), 0.0
             for batch in self.batches.of_validation(source, samples):
                 total += self.engine.total_loss(batch)
-                self.job.expect_step()
+                self.runtime.expect_step()
             row[f"valid_loss/{name}"] = total / samples
         return row
 
@@ -109,10 +109,10 @@ class Trainer:
         )
 
     def _save(self) -> None:
-        self.job.expect_io()
+        self.runtime.expect_io()
         self.report.sync()
         self.state.save()
-        self.job.expect_step()
+        self.runtime.expect_step()
 
     def _stop_if_diverged(self) -> None:
         progress = self.state.progress
@@ -137,7 +137,7 @@ class Trainer:
                 f"The run has diverged. {rise}, after {spike.rollbacks} rollbacks. Resume with a "
                 "lower optim.lr and 'run.allow_changes=[optim.lr]', or raise guard.max_rollbacks."
             )
-        self.job.expect_io()
+        self.runtime.expect_io()
         self.state.roll_back()
         step = self.state.progress.step
         logger.warning("%s. Rolled back to step %d, skipping the batches between.", rise, step)

@@ -9,6 +9,7 @@ import torch
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint, Manifest
+from mamba2_megatron.checkpoint.rank_group import ALONE
 from mamba2_megatron.checkpoint.reader import (
     Checkpoint,
     is_run_or_checkpoint,
@@ -16,7 +17,6 @@ from mamba2_megatron.checkpoint.reader import (
     saved_model_config,
 )
 from mamba2_megatron.checkpoint.shards import Piece
-from mamba2_megatron.checkpoint.team import ALONE
 from mamba2_megatron.checkpoint.writer import CheckpointWriter
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.training import CheckpointConfig

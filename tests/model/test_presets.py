@@ -8,7 +8,7 @@ from mamba2_megatron.config.load import CONF_DIR, load_config
 from mamba2_megatron.config.parallel import Job, ParallelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.model.size import flops_per_token, parameter_count, stored_tensors
+from mamba2_megatron.model.size import flops_per_token, param_specs, parameter_count
 from tests.parallel.jobs import HYBRID
 
 PARAMETERS = {
@@ -48,7 +48,7 @@ def test_the_tiny_presets_fit_four_ranks_on_any_axis(preset, groups):
 
 def test_checkpoint_names_and_shapes_never_change():
     config = replace(HYBRID, pattern="M*-", tie_embeddings=False)
-    shapes = {part.name.replace("layers.", ""): part.shape for part in stored_tensors(config)}
+    shapes = {part.name.replace("layers.", ""): part.shape for part in param_specs(config)}
 
     def parts(name, rows, *rest):
         return {f"{name}.{part}": (count, *rest) for part, count in rows.items()}

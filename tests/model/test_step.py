@@ -61,7 +61,7 @@ def test_loaded_weights_are_never_initialised_over():
     step = run.build(seed=None)
     step.load(lambda part: part.initial(5) + 0.01)
     step.forward_backward(*run.batch(0))
-    for part in step.model.stored:
+    for part in step.model.param_specs:
         assert torch.equal(step.parameters[part.name], part.initial(5) + 0.01)
 
 

@@ -8,9 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.parallel import Job, ParallelConfig, check_layout
-from mamba2_megatron.model.size import stored_tensors
-from mamba2_megatron.parallel.bundle import local
+from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.parallel.param_group import local
 from mamba2_megatron.training.step import TrainStep
 from tests.parallel import traffic
 
@@ -120,7 +120,7 @@ def train(run, **options):
 
 def join(model, boxes_by_rank):
     """Whole tensors from all ranks' pieces. Every entry must be held, and all its copies equal."""
-    whole = {part.name: torch.full(part.shape, torch.nan) for part in stored_tensors(model)}
+    whole = {part.name: torch.full(part.shape, torch.nan) for part in param_specs(model)}
     for pieces in boxes_by_rank:
         for name, (offsets, piece) in pieces.items():
             if piece.numel():

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mamba2_megatron.config.parallel import Job
-from mamba2_megatron.model.size import stored_tensors
-from mamba2_megatron.parallel.bundle import local
+from mamba2_megatron.model.size import param_specs
+from mamba2_megatron.parallel.param_group import local
 from tests.parallel import traffic
 from tests.parallel.jobs import HYBRID, Run, assert_as_accurate, assert_same_run, boxes, join, train
 
@@ -164,7 +164,7 @@ def test_initial_weights_do_not_depend_on_the_layout(ranks, layout):
 
 def test_a_pipeline_rank_holds_only_its_own_layers(ranks):
     run = Run(replace(HYBRID, pattern="M" * 8)).on("pp=2")
-    total = sum(torch.Size(part.shape).numel() for part in stored_tensors(run.model))
+    total = sum(torch.Size(part.shape).numel() for part in param_specs(run.model))
     assert all(held < 0.65 * total for _, held in ranks.run(2, initialise_over_nans, run))
 
 

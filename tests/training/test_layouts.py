@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.checkpoint.rank_group import ALONE
 from mamba2_megatron.checkpoint.reader import open_checkpoint
 from mamba2_megatron.checkpoint.shards import Piece
-from mamba2_megatron.checkpoint.team import ALONE
 from mamba2_megatron.checkpoint.writer import CheckpointWriter
 from mamba2_megatron.config.training import CheckpointConfig
 from tests.training import faults

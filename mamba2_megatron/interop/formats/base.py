@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.fillers import Fitted, fit
-from mamba2_megatron.model.size import stored_tensors
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.model.size import param_specs
+from mamba2_megatron.parallel.param_spec import ParamSpec
 
 EMBEDDING, HEAD = "embedding.weight", "lm_head.weight"
 SEPARATE_PROJECTIONS = {
@@ -111,10 +111,10 @@ class Format(ABC):
         """How many of our layers make one of theirs."""
         return 1
 
-    def tensors(self, config: ModelConfig) -> dict[str, list[Stored]]:
+    def tensors(self, config: ModelConfig) -> dict[str, list[ParamSpec]]:
         """Each of their tensors, as a stack of the rows of ours."""
-        stacks: dict[str, list[Stored]] = {}
-        for part in stored_tensors(config):
+        stacks: dict[str, list[ParamSpec]] = {}
+        for part in param_specs(config):
             stacks.setdefault(self._name(part, config), []).append(part)
         return stacks
 
@@ -125,7 +125,7 @@ class Format(ABC):
                 name = usual + name.removeprefix(alias)
         return name
 
-    def _name(self, part: Stored, config: ModelConfig) -> str:
+    def _name(self, part: ParamSpec, config: ModelConfig) -> str:
         ends = {EMBEDDING: self.embedding, "norm_f.weight": self.final_norm, HEAD: self.head}
         if part.name in ends:
             return f"{ends[part.name]}.weight"
@@ -139,7 +139,7 @@ class Format(ABC):
         return f"{self.layers}.{layer}.{mixer}.{renamed.get(inner, renamed.get(stacked, stacked))}"
 
 
-def stacked_shape(parts: list[Stored]) -> tuple[int, ...]:
+def stacked_shape(parts: list[ParamSpec]) -> tuple[int, ...]:
     """Of one of the tensors that `Format.tensors` lists."""
     return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
 

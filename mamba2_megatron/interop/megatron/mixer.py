@@ -32,7 +32,7 @@ from mamba2_megatron.interop.megatron.tokens import Rows
 from mamba2_megatron.model import init
 from mamba2_megatron.model.mamba2 import MixWeights, mix
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import Fill
+from mamba2_megatron.parallel.param_spec import Fill
 
 # Release 0.19 renamed the parameter conv1d.weight to conv1d_weight, but kept its checkpoint key.
 # Megatron-LM is often run from a checkout between releases, so its version would not tell.

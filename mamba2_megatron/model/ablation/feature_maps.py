@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.model import init
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 
 
 class FeatureMap(nn.Module):
@@ -25,17 +25,20 @@ class FeatureMap(nn.Module):
         super().__init__()
         self.kind, self.horizon, self.eps = settings.feature_map, settings.horizon, eps
         K = settings.key_width(d_state)
-        self.stored = []
+        self.param_specs = []
         if self.kind in ("layernorm", "rebased"):
             # B's, then C's.
-            self.stored = [Stored("weight", (2 * K,), init.ones), Stored("bias", (2 * K,), _zeros)]
+            self.param_specs = [
+                init.norm_scale("weight", 2 * K),
+                ParamSpec("bias", (2 * K,), _zeros, role=Role.BIAS, dtype="fp32"),
+            ]
         elif self.kind in ("random_features", "performer"):
-            # Never trained: with no gradient and no decay, AdamW leaves them be. They are weights
-            # so that checkpoints hold them, and have three axes so that they stay in fp32.
             count = d_state if self.kind == "performer" else d_state // 2
             gaussian = partial(init.normal, std=1.0)
-            self.stored = [Stored("directions", (count, 1, K), gaussian, weight_decay=False)]
-        for part in self.stored:
+            self.param_specs = [
+                ParamSpec("directions", (count, 1, K), gaussian, role=Role.CONSTANT, dtype="fp32")
+            ]
+        for part in self.param_specs:
             self.register_parameter(part.parameter, nn.Parameter(torch.empty(part.shape)))
 
     def forward(self, B: Tensor, C: Tensor, start: int) -> tuple[Tensor, Tensor]:

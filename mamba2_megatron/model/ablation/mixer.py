@@ -18,7 +18,7 @@ from mamba2_megatron.model import init
 from mamba2_megatron.model.ablation.feature_maps import FeatureMap
 from mamba2_megatron.model.projection import Projection
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_spec import Role
 
 SMALLEST_DENOMINATOR = 1e-6
 
@@ -37,14 +37,14 @@ class AblatedMixer(nn.Module):
 
         projections = init.input_projection(first, d)
         projections += init.stacked(
-            "x_proj.weight", second, (first["x"],), init.by_fan_in(first["x"])
+            "x_proj.weight", second, (first["x"],), init.by_fan_in(first["x"]), Role.LINEAR
         )
-        self.stored = [
+        self.param_specs = [
             *(replace(part, may_pad=True) for part in projections),
             *init.convolution(convolved, config.d_conv, shared=()),
-            *(part.under("features") for part in self.features.stored),
+            *(part.under("features") for part in self.features.param_specs),
             *init.recurrence(H),
-            *([Stored("norm.weight", (inner,), init.ones)] if config.ablation.norm else []),
+            *([init.norm_scale("norm.weight", inner)] if config.ablation.norm else []),
             init.output_projection(d, inner, len(config.pattern)),
         ]
 

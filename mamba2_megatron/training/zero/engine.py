@@ -16,7 +16,7 @@ from mamba2_megatron.checkpoint.writer import Tensors
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.parallel.transfer import to_device
 from mamba2_megatron.training.adamw import MOMENTS
 from mamba2_megatron.training.micro_batch import pad_to_most_rows
@@ -81,7 +81,7 @@ class ZeroEngine:
             )
         self._masters = Masters(self.model, self._engine)
 
-    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+    def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self._masters.load(whole)
 
     def step(self, batch: Batch, lr: float) -> tuple[float, float, bool]:

@@ -14,7 +14,7 @@ from deepspeed import utils
 from torch import Tensor, nn
 
 from mamba2_megatron.checkpoint.shards import Box, Piece, ShardedTensors
-from mamba2_megatron.parallel.stored import Stored
+from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.training.zero.model import ZeroModel, views
 
 
@@ -35,7 +35,7 @@ class Masters:
                 for name, view in self._named(parameter, _get(parameter, moment), moment).items():
                     yield name, _own_rows(view)
 
-    def load(self, whole: Callable[[Stored], Tensor]) -> None:
+    def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         for parameter, parts in self._model.parts.items():
             values = self._zeros_like(parameter)
             for part, view in zip(parts, self._named(parameter, values).values(), strict=True):

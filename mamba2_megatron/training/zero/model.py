@@ -12,7 +12,7 @@ from mamba2_megatron.model.block import Block
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.loss import token_losses
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import Stored, by_parameter, padded_shape
+from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 
 
 def views(values: Tensor, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -41,10 +41,10 @@ class ZeroModel(nn.Module):
     def __init__(self, model: LanguageModel, allocate: Callable[..., nn.Parameter]) -> None:
         super().__init__()
         self.model = model
-        self.parts: dict[nn.Parameter, list[Stored]] = {}
+        self.parts: dict[nn.Parameter, list[ParamSpec]] = {}
         self.exact: dict[nn.Parameter, Tensor] = {}
         small: dict[bool, dict[str, tuple[int, ...]]] = {}  # shapes by name, by weight decay
-        stacked = by_parameter(model.stored)
+        stacked = by_parameter(model.param_specs)
         for name, parts in stacked.items():
             shape = padded_shape(parts)
             if len(shape) == 2:

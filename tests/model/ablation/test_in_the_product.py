@@ -11,7 +11,7 @@ from mamba2_megatron.cli.main import main
 from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.model.size import stored_tensors
+from mamba2_megatron.model.size import param_specs
 from tests.parallel import jobs
 from tests.ranks import Ranks
 from tests.training.runs import assert_same_run, tensors, train
@@ -66,7 +66,7 @@ def test_it_resumes_with_the_same_bits_and_only_as_itself(trained, tmp_path):
 
 @pytest.mark.slow
 def test_training_moves_every_weight_but_the_random_directions(trained):
-    final, parts = tensors(trained), stored_tensors(load_model(trained).config)
+    final, parts = tensors(trained), param_specs(load_model(trained).config)
     unmoved = [part.name for part in parts if final[part.name].equal(part.initial(0))]
     assert unmoved == [f"layers.{index}.mixer.features.directions" for index in range(2)]
 

@@ -15,7 +15,7 @@ from mamba2_megatron.model.ablation.mixer import AblatedMixer
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import layer_flops
 from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.stored import by_parameter
+from mamba2_megatron.parallel.param_spec import by_parameter
 from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL
 from tests.model.ablation import oracle
 from tests.model.oracle import relative_error
@@ -32,10 +32,10 @@ def variant(n_groups=1, base=SMALL, **settings):
 def build(config, recompute=False):
     """The layer, and its weights under their stored names."""
     layer, generator = AblatedMixer(config, recompute), torch.Generator().manual_seed(0)
-    weights = {part.name: wake_the_state(part) for part in layer.stored}
+    weights = {part.name: wake_the_state(part) for part in layer.param_specs}
     for name in weights.keys() & {"features.weight", "features.bias"}:
         weights[name] += 0.3 * torch.randn(weights[name].shape, generator=generator)
-    init.assemble(layer, layer.stored, NO_TENSOR_PARALLEL, lambda part: weights[part.name])
+    init.assemble(layer, layer.param_specs, NO_TENSOR_PARALLEL, lambda part: weights[part.name])
     return layer, weights
 
 
@@ -54,7 +54,7 @@ def errors(config, recompute=False):
     y = layer.double()(given, span=Span.of(numbers, u.device))
     y.backward(dy)
     found = {"y": relative_error(y[0], exact), "u": relative_error(given.grad, u.grad)}
-    for name, parts in by_parameter(layer.stored).items():
+    for name, parts in by_parameter(layer.param_specs).items():
         gradient = layer.get_parameter(name).grad
         if name == "features.directions":
             assert gradient is None

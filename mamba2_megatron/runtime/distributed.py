@@ -15,15 +15,15 @@ import torch.distributed as dist
 
 from mamba2_megatron.config.training import GuardConfig
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.training.board import Board
-from mamba2_megatron.training.launch import Exit, Launch
-from mamba2_megatron.training.roll_call import NodeFailure, backend, node_name, start_process_group
-from mamba2_megatron.training.watchdog import Watchdog
+from mamba2_megatron.runtime.control_store import ControlStore
+from mamba2_megatron.runtime.launch import Exit, Launch
+from mamba2_megatron.runtime.preflight import NodeFailure, backend, node_name, start_process_group
+from mamba2_megatron.runtime.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 
-class Job:
+class DistributedRuntime:
     """A context manager. With several ranks, an error on any one ends every process, and only the
     first is printed. With one rank, errors are simply raised."""
 
@@ -34,7 +34,7 @@ class Job:
         if torch.cuda.is_available():
             # Slurm may show each task its own GPU alone.
             self.device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
-        self._board: Board | None = None
+        self._store: ControlStore | None = None
         self._watchdog: Watchdog | None = None
         self._listener = threading.Thread(target=self._listen, name="listener", daemon=True)
         self._done = threading.Event()
@@ -58,16 +58,16 @@ class Job:
             self._abort(*self._describe(error))
         if dist.is_initialized():
             dist.destroy_process_group()
-        if self._board:
+        if self._store:
             self._done.set()
             self._listener.join()
-            self._board.leave(self._guard.io_timeout)
+            self._store.leave(self._guard.io_timeout)
         if self._watchdog:
             self._watchdog.close(keep_file=False)
 
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every rank's JSON-able value, by rank. Safe to call beside training, from a thread."""
-        return list(self._board.gather(topic, value).values()) if self._board else [value]
+        return list(self._store.gather(topic, value).values()) if self._store else [value]
 
     def any(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on some rank. Cheap enough for every step."""
@@ -101,14 +101,14 @@ class Job:
 
     def _connect(self) -> None:
         try:
-            self._board = Board(self._launch, self._guard.join_timeout)
+            self._store = ControlStore(self._launch, self._guard.join_timeout)
         except dist.DistError as error:
             raise NodeFailure(
                 f"Rank {self.rank} on {node_name()} cannot reach rank 0 at "
                 f"{os.environ['MASTER_ADDR']}: {str(error).splitlines()[0]}"
             ) from None
         self._listener.start()
-        start_process_group(self._board, self.device, self._guard)
+        start_process_group(self._store, self.device, self._guard)
 
     def _describe(self, error: BaseException) -> tuple[Exit, str]:
         if isinstance(error, UserError | NodeFailure):
@@ -118,10 +118,10 @@ class Job:
 
     def _listen(self) -> None:
         """The main thread may be inside a collective that will never return."""
-        assert self._board
+        assert self._store
         try:
             while not self._done.wait(0.5):
-                if self._board.has_failure():
+                if self._store.has_failure():
                     self._abort(Exit.CRASHED, "Another rank failed.")
         except dist.DistError:
             self._abort(Exit.CRASHED, f"Rank {self.rank} on {node_name()} lost touch with rank 0.")
@@ -134,16 +134,16 @@ class Job:
             if self._watchdog:
                 self._watchdog.dump(message)
             first = self.rank
-            with suppress(dist.DistError):  # with no board, each rank speaks for itself
-                if self._board:
-                    first, status = self._board.post_failure(status)
+            with suppress(dist.DistError):  # with no store, each rank speaks for itself
+                if self._store:
+                    first, status = self._store.post_failure(status)
             if first == self.rank:
                 logger.error(message)
                 if self._watchdog and status == Exit.CRASHED:
                     logger.error("Each rank's stack is in %s.", self._watchdog.path.parent)
             if self._watchdog:
                 self._watchdog.close(keep_file=status == Exit.CRASHED)
-            if self._board:
-                self._board.leave(timeout=5)
+            if self._store:
+                self._store.leave(timeout=5)
         finally:
             os._exit(status)

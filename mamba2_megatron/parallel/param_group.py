@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from mamba2_megatron.parallel.stored import Stored, by_parameter, padded_shape
+from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -23,13 +23,13 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-class Bundle(nn.Module):
+class ParamGroup(nn.Module):
     """Weights of one dtype that are gathered, cast and reduced together."""
 
     def __init__(
         self,
         model: nn.Module,
-        parts: list[Stored],
+        parts: list[ParamSpec],
         dtype: torch.dtype,
         device: torch.device,
         tp: DeviceMesh | None,
@@ -80,7 +80,7 @@ class Bundle(nn.Module):
     def shapes(self) -> tuple[object, ...]:
         return tuple((copy.shape, *rows) for copy, rows in self.copies)
 
-    def share_memory_of(self, other: "Bundle") -> None:
+    def share_memory_of(self, other: "ParamGroup") -> None:
         """Take turns in the working copies and gradients of a bundle with the same `shapes`."""
         other.zero_gradients()
         for (copy, _), (theirs, _) in zip(self.copies, other.copies, strict=True):

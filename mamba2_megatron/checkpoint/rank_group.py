@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 
-class Team(Protocol):
+class RankGroup(Protocol):
     rank: int
     size: int
 
@@ -19,4 +19,4 @@ class _Alone:
         return [value]
 
 
-ALONE: Team = _Alone()
+ALONE: RankGroup = _Alone()

@@ -1,8 +1,10 @@
-"""How a weight is stored, as against how a layer computes with it."""
+"""The one declaration of each weight: its shape, initial values, role, dtype and sharding."""
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from enum import StrEnum
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,8 +14,21 @@ Fill = Callable[[Tensor, torch.Generator | None], Tensor]
 ROW_ALIGNMENT = 64  # so that each row of a projection's output starts on a cache line
 
 
+class Role(StrEnum):
+    """What a weight does. Optimizers choose their weights by this, and never by shape."""
+
+    EMBEDDING = "embedding"
+    LM_HEAD = "lm_head"
+    LINEAR = "linear"  # the matrix of a linear layer inside a block
+    CONVOLUTION = "convolution"
+    BIAS = "bias"
+    NORM = "norm"
+    RECURRENCE = "recurrence"  # a state-space layer's decay rates, step sizes and skip
+    CONSTANT = "constant"  # drawn once and saved, but never trained
+
+
 @dataclass(frozen=True)
-class Stored:
+class ParamSpec:
     """One tensor of a checkpoint. Its name and shape are the same on every layout.
 
     A layer's parameter is its stored parts stacked by rows, such as z, x, B, C and dt in
@@ -23,17 +38,25 @@ class Stored:
     parameter: str
     shape: tuple[int, ...]
     fill: Fill  # writes the initial values
+    _: KW_ONLY
+    role: Role
+    # What the layer computes with; the master is always fp32. "compute" follows train.precision,
+    # and FSDP gathers it layer by layer. "fp32" is for small weights, which stay gathered.
+    dtype: Literal["compute", "fp32"]
     part: str = ""
     split: int | None = 0  # the dimension that tensor parallelism divides, if any
     partial_gradient: bool = False  # not divided, but each rank sees only some of its uses
-    weight_decay: bool = True
     may_pad: bool = False  # the layer ignores any rows that follow its parameter's own
 
     @property
     def name(self) -> str:
         return f"{self.parameter}.{self.part}" if self.part else self.parameter
 
-    def under(self, module: str) -> "Stored":
+    @property
+    def weight_decay(self) -> bool:
+        return self.role not in (Role.RECURRENCE, Role.CONSTANT)
+
+    def under(self, module: str) -> "ParamSpec":
         return replace(self, parameter=f"{module}.{self.parameter}")
 
     def local_shape(self, ranks: int) -> tuple[int, ...]:
@@ -52,15 +75,15 @@ class Stored:
         return self.fill(torch.empty(self.shape, dtype=torch.float32, device="cpu"), generator)
 
 
-def by_parameter(stored: list[Stored]) -> dict[str, list[Stored]]:
+def by_parameter(specs: list[ParamSpec]) -> dict[str, list[ParamSpec]]:
     """The parts of each parameter, in row order."""
-    parts: dict[str, list[Stored]] = {}
-    for part in stored:
+    parts: dict[str, list[ParamSpec]] = {}
+    for part in specs:
         parts.setdefault(part.parameter, []).append(part)
     return parts
 
 
-def padded_shape(parts: list[Stored], ranks: int = 1) -> tuple[int, ...]:
+def padded_shape(parts: list[ParamSpec], ranks: int = 1) -> tuple[int, ...]:
     """Of the parameter that a tensor-parallel rank computes with, from that parameter's parts."""
     rows = sum(part.local_shape(ranks)[0] for part in parts)
     padding = -rows % ROW_ALIGNMENT if parts[0].may_pad else 0

@@ -11,10 +11,10 @@ from typing import Any
 from torch.distributed import Store, TCPStore
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.training.launch import Launch
+from mamba2_megatron.runtime.launch import Launch
 
 
-class Board:
+class ControlStore:
     """A key-value store served by rank 0, which therefore leaves last."""
 
     def __init__(self, launch: Launch, timeout: float) -> None:

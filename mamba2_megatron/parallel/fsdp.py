@@ -18,14 +18,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from mamba2_megatron.parallel.bundle import Bundle
+from mamba2_megatron.parallel.param_group import ParamGroup
 from mamba2_megatron.parallel.weights import Weights
 
 
 class _Root(nn.Module):
     """FSDP's root. Its forward pass opens a step, and its backward pass awaits the reductions."""
 
-    def __init__(self, bundles: list[Bundle]) -> None:
+    def __init__(self, bundles: list[ParamGroup]) -> None:
         super().__init__()
         self.bundles = nn.ModuleList(bundles)
 
@@ -38,7 +38,7 @@ class ShardedWeights(Weights):
 
     def _allocate_masters(self) -> None:
         assert self.mesh.fsdp is not None
-        self._fsdp: dict[Bundle, Any] = {}  # the same modules, as FSDP's class
+        self._fsdp: dict[ParamGroup, Any] = {}  # the same modules, as FSDP's class
         for bundle in self.bundles:
             policy = MixedPrecisionPolicy(param_dtype=bundle.dtype, reduce_dtype=torch.float32)
             self._fsdp[bundle] = fully_shard(bundle, mesh=self.mesh.fsdp, mp_policy=policy)
@@ -48,11 +48,13 @@ class ShardedWeights(Weights):
 
         self.keep_gathered = self._should_keep_gathered()
         if not self.keep_gathered:
-            first_of_kind: dict[object, Bundle] = {}
+            first_of_kind: dict[object, ParamGroup] = {}
             for bundle in self.layers.values():
                 bundle.share_memory_of(first_of_kind.setdefault(bundle.shapes, bundle))
-        self._gathered_masters: dict[Bundle, list[nn.Parameter]] = {}  # FSDP reduces their .grad
-        self._arriving: dict[Bundle, Any] = {}  # gathers under way
+        self._gathered_masters: dict[
+            ParamGroup, list[nn.Parameter]
+        ] = {}  # FSDP reduces their .grad
+        self._arriving: dict[ParamGroup, Any] = {}  # gathers under way
 
     def _should_keep_gathered(self) -> bool:
         if self.mesh.config.keep_gathered is not None:
@@ -68,9 +70,9 @@ class ShardedWeights(Weights):
 
     def begin(self, micro_batches: int) -> None:
         self._step = self._root(None)
-        self._fresh: set[Bundle] = set()  # whose working copies hold this step's weights
+        self._fresh: set[ParamGroup] = set()  # whose working copies hold this step's weights
         self._passes_left = dict.fromkeys(self.bundles, micro_batches)
-        self._running_backward: Bundle | None = None
+        self._running_backward: ParamGroup | None = None
         for bundle in (*self.whole_step, *list(self.layers.values())[:1]):
             self._prefetch(bundle)
         for bundle in self.whole_step:
@@ -118,11 +120,11 @@ class ShardedWeights(Weights):
             if last or not self.keep_gathered:
                 self._reduce(bundle, last)
 
-    def _prefetch(self, bundle: Bundle) -> None:
+    def _prefetch(self, bundle: ParamGroup) -> None:
         if bundle not in self._fresh and bundle not in self._arriving:
             self._arriving[bundle] = self._fsdp[bundle].unshard(async_op=True)
 
-    def _gather(self, bundle: Bundle) -> None:
+    def _gather(self, bundle: ParamGroup) -> None:
         if bundle in self._fresh:
             return
         self._prefetch(bundle)
@@ -132,7 +134,7 @@ class ShardedWeights(Weights):
         self._fsdp[bundle].reshard()
         self._fresh.add(bundle)
 
-    def _reduce(self, bundle: Bundle, last: bool) -> None:
+    def _reduce(self, bundle: ParamGroup, last: bool) -> None:
         """Start the mean over ranks. Replicas, which are on other nodes, meet only once a step."""
         for master, gradient in zip(
             self._gathered_masters[bundle], bundle.gradients(), strict=True

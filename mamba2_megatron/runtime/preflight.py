@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mamba2_megatron.config.training import GuardConfig
-from mamba2_megatron.training.board import Board
+from mamba2_megatron.runtime.control_store import ControlStore
 
 NO_ANSWER = "the first collective did not finish"
 
@@ -27,23 +27,23 @@ def backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
 
 
-def start_process_group(board: Board, device: torch.device, guard: GuardConfig) -> None:
-    roll = board.gather("roll", [node_name(), device.type], guard.join_timeout)
+def start_process_group(control: ControlStore, device: torch.device, guard: GuardConfig) -> None:
+    roll = control.gather("roll", [node_name(), device.type], guard.join_timeout)
     nodes = {rank: node for rank, (node, _) in roll.items()}
-    if len(roll) < board.size:
-        raise NodeFailure(_name_absent(nodes, board.size, guard.join_timeout))
+    if len(roll) < control.size:
+        raise NodeFailure(_name_absent(nodes, control.size, guard.join_timeout))
     without_gpu = {rank: "it sees no GPU" for rank, (_, kind) in roll.items() if kind == "cpu"}
-    if 0 < len(without_gpu) < board.size:
+    if 0 < len(without_gpu) < control.size:
         raise NodeFailure(_name_faults(without_gpu, nodes))
 
     # In a thread, because a collective on a broken network may never return.
     outcome: list[str | None] = [NO_ANSWER]
     thread = threading.Thread(
-        target=_try_collective, args=(board, device, guard, outcome), daemon=True
+        target=_try_collective, args=(control, device, guard, outcome), daemon=True
     )
     thread.start()
     thread.join(guard.join_timeout)
-    outcomes = board.gather("collective", outcome[0], 2 * guard.join_timeout)
+    outcomes = control.gather("collective", outcome[0], 2 * guard.join_timeout)
     faults = {rank: outcomes.get(rank, "it stopped answering") for rank in nodes}
     faults = {rank: fault for rank, fault in faults.items() if fault}
     if faults:
@@ -53,7 +53,7 @@ def start_process_group(board: Board, device: torch.device, guard: GuardConfig) 
 
 
 def _try_collective(
-    board: Board, device: torch.device, guard: GuardConfig, outcome: list[str | None]
+    control: ControlStore, device: torch.device, guard: GuardConfig, outcome: list[str | None]
 ) -> None:
     try:
         if device.type == "cuda":
@@ -61,16 +61,16 @@ def _try_collective(
         ones = torch.ones(2**16, device=device)
         # So long that the watchdog fires first: it leaves stacks.
         timeout = timedelta(seconds=60 + max(guard.step_timeout, guard.io_timeout))
-        board.store.set_timeout(timeout)
+        control.store.set_timeout(timeout)
         dist.init_process_group(
             backend(device),
-            store=dist.PrefixStore("torch", board.store),
-            rank=board.rank,
-            world_size=board.size,
+            store=dist.PrefixStore("torch", control.store),
+            rank=control.rank,
+            world_size=control.size,
             timeout=timeout,
         )
         dist.all_reduce(ones)
-        outcome[0] = None if (ones == board.size).all() else "an all-reduce gave a wrong sum"
+        outcome[0] = None if (ones == control.size).all() else "an all-reduce gave a wrong sum"
     except Exception as error:
         outcome[0] = " ".join(str(error).split())[:300]
 

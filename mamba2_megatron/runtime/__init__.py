@@ -1,0 +1,1 @@
+"""The processes of a job: starting them together, watching them, and ending them."""
