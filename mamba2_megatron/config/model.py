@@ -1,7 +1,9 @@
 """The `model` settings: the function that is trained, whatever the layout."""
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.errors import UserError
@@ -35,6 +37,9 @@ class ModelConfig:
 
     ablation: AblationConfig = field(default_factory=AblationConfig)
 
+    plugins: list[str] = field(default_factory=list)  # the modules that define the other letters
+    options: dict[str, Any] = field(default_factory=dict)  # the settings of those layers
+
     def __post_init__(self) -> None:
         if isinstance(self.ablation, dict):  # as a checkpoint or an export holds it
             self.ablation = AblationConfig(**self.ablation)
@@ -67,6 +72,9 @@ class ModelConfig:
     def d_mlp(self) -> int:
         gated_width = math.ceil(8 * self.d_model / 3 / 256) * 256
         return self.mlp_width or (gated_width if self.mlp == "swiglu" else 4 * self.d_model)
+
+    def with_plugins(self, plugins: Sequence[str]) -> Self:
+        return replace(self, plugins=[*self.plugins, *plugins])
 
     def check(self) -> None:
         """Refuse a shape that cannot be built."""

@@ -1,5 +1,6 @@
 """Every setting of a run, and the checks that span several groups."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib.util import find_spec
 from typing import Self
@@ -45,6 +46,10 @@ class Config:
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
+
+    def with_plugins(self, plugins: Sequence[str]) -> Self:
+        """These settings, naming those of the imported `plugins` that they need."""
+        return replace(self, model=self.model.with_plugins(plugins))
 
     def for_ranks(self, world_size: int) -> Self:
         """These settings, checked for a job of `world_size` ranks, with the micro-batch chosen."""
