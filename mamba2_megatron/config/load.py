@@ -1,6 +1,7 @@
 """From Hydra overrides to a `Config`. OmegaConf goes no further than this file."""
 
 import difflib
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields, is_dataclass
@@ -40,11 +41,12 @@ def load_config(
     overrides: Sequence[str] = (),
     config_dir: Path | None = None,
     architecture: ModelConfig | None = None,
+    plugins: Sequence[str] = (),
 ) -> Config:
     """Compose the settings. `Config.for_ranks` then checks them against each other.
 
     `config_dir` holds more of the user's own groups. `architecture` is that of `train.init_from`,
-    and takes the place of the default model.
+    and takes the place of the default model. `plugins` names the modules that `--plugin` imported.
     """
     overrides = [_prepare(override) for override in overrides]
     if config_dir and not config_dir.is_dir():
@@ -65,13 +67,13 @@ def load_config(
         raise UserError(_explain(error)) from None
 
     if architecture:
-        keys = {".".join(override.partition("=")[0].split(".")[:2]) for override in overrides}
-        whole = "model" in keys or choices["model"] != "tiny"
+        keys = {".".join(re.split("[.=]", override.lstrip("+"))[:2]) for override in overrides}
+        whole = "model.tiny" in keys or choices["model"] != "tiny"
         chosen = [key for key in asdict(architecture) if whole or f"model.{key}" in keys]
         _adopt(config, architecture, chosen)
     name = choices["experiment"] or ("continued" if config.train.init_from else choices["model"])
     config.run.dir = str(Path(config.run.dir or f"runs/{name}").expanduser())
-    return config
+    return config.with_plugins(plugins)
 
 
 def _compose(overrides: list[str], config_dir: Path | None) -> tuple[DictConfig, dict[str, Any]]:
@@ -110,7 +112,10 @@ def _copy_groups(source: Path, target: Path) -> dict[Path, Path]:
 
 def _adopt(config: Config, architecture: ModelConfig, chosen: list[str]) -> None:
     for key in chosen:
-        if (asked := getattr(config.model, key)) != (actual := getattr(architecture, key)):
+        asked, actual = getattr(config.model, key), getattr(architecture, key)
+        if key == "options":  # those that are left out come from the architecture
+            asked = actual | asked
+        if asked != actual and key != "plugins":
             raise UserError(
                 f"model.{key} is {asked}, but train.init_from={config.train.init_from} has "
                 f"{actual}. Leave out the model settings: the architecture comes from there."
@@ -128,6 +133,8 @@ def _prepare(override: str) -> str:
             f"{override!r} is not of the form KEY=VALUE. If it is the end of a value with a space, "
             "put quotes around the whole override."
         )
+    if key == "model.options" or key.startswith("model.options."):
+        return f"++{override}"  # a plugin declares these, and ModelConfig checks them
     if key not in _known_keys():
         raise UserError(_no_such_setting(key))
     if value == "null" or value.startswith(("'", '"')):
