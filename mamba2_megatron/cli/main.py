@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from mamba2_megatron.cli import eval, export, generate, plan, plot, prepare, sweep, train
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.runtime.launch import Exit, Launch
 
 COMMANDS = {
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if unknown:  # argparse would print its usage on every rank
             hint = " A setting is written KEY=VALUE, as in optim.lr=1e-3." * ("overrides" in args)
             raise UserError(f"Unknown argument {unknown[0]}.{hint} See m2m {command} --help.")
+        args.plugins = _import_plugins(args.plugin)
         return int(COMMANDS[command].run(args) or Exit.DONE)
     except UserError as error:
         if rank == 0:
@@ -41,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Rank 0 has the same mistake. Exiting first could get it killed before it speaks.
             time.sleep(10)
         return Exit.REFUSED
+    except TransientError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return Exit.CRASHED
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`
@@ -64,6 +68,13 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace, list[str]]:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
+        command.add_argument(
+            "--plugin",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="a module or .py file with your own layer kinds or optimizers; may be repeated",
+        )
     first = parser.parse_known_args(argv)[0]
     if first.version:
         print(version("mamba2-megatron"))
@@ -72,6 +83,15 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace, list[str]]:
         parser.exit(Exit.REFUSED, parser.format_help())
     # Options may stand between overrides or inputs, which only the command's own parser can allow.
     return name, *commands.choices[name].parse_known_intermixed_args(argv[1:])
+
+
+def _import_plugins(given: Sequence[str]) -> list[str]:
+    """The names of their modules."""
+    if not given:
+        return []
+    from mamba2_megatron.plugins import import_plugin
+
+    return list(dict.fromkeys(map(import_plugin, given)))
 
 
 def _start_logging(rank: int, training: bool) -> None:

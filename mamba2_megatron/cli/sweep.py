@@ -18,6 +18,7 @@ import signal
 import subprocess
 import sys
 
+from mamba2_megatron.cli.train import plugin_arguments
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.runtime.launch import Exit, Launch
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> Exit:
 
     from mamba2_megatron.config.family import load_family
 
-    launcher = _launcher(args.launcher)
+    launcher = [*_launcher(args.launcher), *plugin_arguments(args)]
     members = load_family(args.family, args.overrides)
     commands = {member.name: [*launcher, *member.overrides] for member in members}
     if args.show:

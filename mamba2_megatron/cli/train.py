@@ -54,11 +54,16 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def settings_arguments(args: argparse.Namespace) -> list[str]:
     """What `add_settings` read, to hand on to `m2m train`."""
-    return [*([f"--config-dir={args.config_dir}"] if args.config_dir else []), *args.overrides]
+    config_dir = [f"--config-dir={args.config_dir}"] if args.config_dir else []
+    return [*plugin_arguments(args), *config_dir, *args.overrides]
+
+
+def plugin_arguments(args: argparse.Namespace) -> list[str]:
+    return [f"--plugin={given}" for given in args.plugin]
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_settings(args.overrides, args.config_dir)
+    config = load_settings(args.overrides, args.config_dir, args.plugins)
     if args.show:
         print(config.to_yaml(), end="")
         return Exit.DONE
@@ -69,8 +74,8 @@ def run(args: argparse.Namespace) -> int:
         from mamba2_megatron.cli.torchrun import train_on_this_node
 
         return train_on_this_node(args.ranks, settings_arguments(args))
-    config = config.for_ranks(launch.size)
     stop = StopRequest()  # before the slow imports, which a signal would otherwise kill
+    config = config.for_ranks(launch.size)
 
     from mamba2_megatron.interop.load import open_source
     from mamba2_megatron.training.start import train
@@ -79,11 +84,13 @@ def run(args: argparse.Namespace) -> int:
     return train(config, launch, stop, partial(open_source, source) if source else None)
 
 
-def load_settings(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
+def load_settings(
+    overrides: Sequence[str], config_dir: Path | None = None, plugins: Sequence[str] = ()
+) -> Config:
     """The settings, with the architecture of `train.init_from` if there is one."""
     from mamba2_megatron.config.load import load_config
 
-    config = load_config(overrides, config_dir)
+    config = load_config(overrides, config_dir, plugins=plugins)
     if config.train.init_from is None:
         return config
 
@@ -92,4 +99,4 @@ def load_settings(overrides: Sequence[str], config_dir: Path | None = None) -> C
     # Once a run has a checkpoint it no longer needs its source, which may have gone.
     begun = CheckpointFolder(Path(config.run.dir)).steps()
     architecture = architecture_of(config.run.dir if begun else config.train.init_from)
-    return load_config(overrides, config_dir, architecture)
+    return load_config(overrides, config_dir, architecture, plugins=plugins)
