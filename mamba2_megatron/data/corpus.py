@@ -30,6 +30,10 @@ class Part(ABC):
         """Where its index, if it has one, says that documents begin."""
         return []
 
+    def check_unchanged(self) -> None:
+        """Raise UserError if what holds its tokens has changed since it was opened."""
+        return
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -41,9 +45,16 @@ class Survey:
 
 
 class Corpus:
-    def __init__(self, name: str, parts: Sequence[Part], tokenizer: TokenizerRecord | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[Part],
+        tokenizer: TokenizerRecord | None,
+        digest: str | None = None,
+    ) -> None:
         self.name = name
         self.tokenizer = tokenizer
+        self.digest = digest  # of all its tokens, if `m2m prepare` recorded one
         self.token_count = sum(part.token_count for part in parts)
         self.document_count = sum(part.document_count for part in parts)
         self.row_length = parts[0].row_length
@@ -62,6 +73,11 @@ class Corpus:
             for i, a, b in overlaps(self._edges, start, stop)
             for position in self._parts[i].indexed_starts(a, b)
         ]
+
+    def check_unchanged(self) -> None:
+        """Raise UserError if one of its files was rewritten or replaced. It reads no tokens."""
+        for part in self._parts:
+            part.check_unchanged()
 
     @cached_property
     def survey(self) -> Survey:

@@ -6,18 +6,27 @@ PREFIX.part-00000-of-00030.idx and .bin ...   whole files, prepared by separate 
 """
 
 import json
+import logging
 import re
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 
+from mamba2_megatron.data.checksums import digest_tokens, join_digests
 from mamba2_megatron.data.corpus import Corpus
 from mamba2_megatron.data.megatron_format import TokenFile
 from mamba2_megatron.data.tokenizer import TokenizerRecord
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import UserError, with_retries
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
 BIN, INDEX, RECORD, TOKENIZER = ".bin", ".idx", ".record.json", ".tokenizer.json"
+CHECKSUMS = ".checksums"
 VALID, UNFINISHED = "-valid", ".unfinished"
+# A corpus up to this size is checked whole when it is opened, and a larger one as it is read.
+_CHECK_WHOLE_TOKENS = 1 << 25
+_CHECK_AT_ONCE_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Record:
     inputs: str  # a digest of this part's inputs, with the times of their last change
     tokens: int = 0
     documents: int = 0
+    digest: str | None = None  # of all this part's tokens; format 1 has none
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -72,21 +82,48 @@ def read_record(prefix: Path) -> Record | None:
 
 
 def open_corpus(name: str | Path) -> Corpus:
-    """Open and check the token files at a prefix. The time does not depend on their size."""
+    """Open and check the token files at a prefix, in a time that has a bound at any size."""
     prefix = as_prefix(name)
     try:
-        prefixes = _all_parts(prefix)
-        records = [read_record(part) for part in prefixes]
-        files = [_open(part, record) for part, record in zip(prefixes, records, strict=True)]
-        if len({record and record.recipe for record in records}) > 1:
-            raise UserError(
-                f"The parts of {prefix} were prepared from different inputs or options, so text "
-                "may be missing or repeated. Give every job the same command but for --part."
-            )
-        tokenizer = _read_tokenizer(prefixes[0], records[0]) if records[0] else None
+        return with_retries(lambda: _open_corpus(prefix), f"open the token files at {prefix}")
     except OSError as error:
         raise UserError(f"Cannot open the token files at {prefix}: {error}") from error
-    return Corpus(str(prefix), files, tokenizer)
+
+
+def _open_corpus(prefix: Path) -> Corpus:
+    prefixes = _all_parts(prefix)
+    records = [read_record(part) for part in prefixes]
+    files = [_open(part, record) for part, record in zip(prefixes, records, strict=True)]
+    if len({record and record.recipe for record in records}) > 1:
+        raise UserError(
+            f"The parts of {prefix} were prepared from different inputs or options, so text "
+            "may be missing or repeated. Give every job the same command but for --part."
+        )
+    tokenizer = _read_tokenizer(prefixes[0], records[0]) if records[0] else None
+    digests = [(record.digest, record.tokens) for record in records if record and record.digest]
+    digest = join_digests(digests) if len(digests) == len(records) else None
+    corpus = Corpus(str(prefix), files, tokenizer, digest)
+    if digest:
+        _check_tokens(corpus, prefixes)
+    return corpus
+
+
+def _check_tokens(corpus: Corpus, prefixes: list[Path]) -> None:
+    count = corpus.token_count
+    if count <= _CHECK_WHOLE_TOKENS:
+        starts = range(0, count, _CHECK_AT_ONCE_TOKENS)
+        pieces = (corpus.read(start, min(start + starts.step, count)) for start in starts)
+        if join_digests((digest_tokens(piece), len(piece)) for piece in pieces) != corpus.digest:
+            raise UserError(
+                f"The tokens of {corpus.name} have changed since they were prepared: they do not "
+                f"match the digest in its {RECORD}. Copy all its files again, or run m2m prepare "
+                "with --overwrite."
+            )
+    elif missing := [part for part in prefixes if not beside(part, CHECKSUMS).exists()]:
+        logger.warning(
+            "%s is missing, so damage to its tokens will not be noticed. Copy it with the others.",
+            beside(missing[0], CHECKSUMS),
+        )
 
 
 def _all_parts(prefix: Path) -> list[Path]:
@@ -120,11 +157,11 @@ def _open(prefix: Path, record: Record | None) -> TokenFile:
     whole = beside(prefix, BIN)
     # Pythia's slices run from 0 up to and including the number after "of". Ignore that number:
     # the index knows how many bytes there must be.
-    slices = _find(prefix, r"-(\d+)-of-\d+\.bin")
-    if slices and not whole.exists():
-        file = TokenFile(beside(prefix, INDEX), sorted(slices, key=lambda s: int(slices[s][1])))
-    else:
-        file = TokenFile(beside(prefix, INDEX), [whole])
+    slices = {} if whole.exists() else _find(prefix, r"-(\d+)-of-\d+\.bin")
+    bin_paths = sorted(slices, key=lambda path: int(slices[path][1])) or [whole]
+    checksums = beside(prefix, CHECKSUMS)
+    has_checksums = record and record.digest and checksums.exists()
+    file = TokenFile(beside(prefix, INDEX), bin_paths, checksums if has_checksums else None)
     if record and not (
         (record.tokens, record.documents) == (file.token_count, file.document_count)
         and file.ends_documents_with(record.end_token)
@@ -138,12 +175,19 @@ def _open(prefix: Path, record: Record | None) -> TokenFile:
 
 def _read_tokenizer(prefix: Path, record: Record) -> TokenizerRecord:
     path = beside(prefix, TOKENIZER)
+    content = path.read_bytes()
     try:
-        tokenizer = TokenizerRecord(record.tokenizer, record.end_token, path.read_text("utf-8"))
+        tokenizer = _one_copy(TokenizerRecord(record.tokenizer, record.end_token, content.decode()))
         if tokenizer.vocab_size != record.vocab_size:
             raise ValueError(f"it has {tokenizer.vocab_size} ids, not {record.vocab_size}")
     except Exception as error:  # tokenizers raises plain Exception
         raise UserError(f"Cannot use {path}: {error}. Copy it with the token files.") from error
+    return tokenizer
+
+
+@lru_cache(maxsize=4)
+def _one_copy(tokenizer: TokenizerRecord) -> TokenizerRecord:
+    """The first equal record, so that a hundred sources do not load a hundred tokenizers."""
     return tokenizer
 
 

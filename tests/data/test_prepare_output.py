@@ -193,7 +193,7 @@ def test_files_of_different_preparations_are_told_apart(tmp_path):
     with pytest.raises(UserError, match=r"other\.tokenizer\.json"):
         open_corpus(other)
     record = Path(f"{other}.record.json")
-    record.write_text(json.dumps({"format_version": 2}))
+    record.write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="later release"):
         open_corpus(other)
     record.write_text("{")

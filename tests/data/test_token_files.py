@@ -123,6 +123,7 @@ def test_a_missing_bin_is_named(prefix):
 
 def test_a_file_that_shrinks_in_use_gives_an_error_and_no_tokens(prefix):
     corpus = open_corpus(prefix)
+    corpus.read(0, 1)
     os.truncate(f"{prefix}.bin", 100)
     with pytest.raises(UserError, match="shrank"):
         corpus.read(40, 60)

@@ -149,7 +149,7 @@ class _Job:
         finished = {}
         for prefix in self.sides.values():
             record = token_files.read_record(prefix)
-            if not record or replace(record, tokens=0, documents=0) != self.record:
+            if not record or replace(record, tokens=0, documents=0, digest=None) != self.record:
                 raise UserError(
                     f"{existing} exists, from other inputs or options. Choose another --output, "
                     "or replace it with --overwrite."

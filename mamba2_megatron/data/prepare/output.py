@@ -17,14 +17,25 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from mamba2_megatron.data.checksums import BLOCK_BYTES, block_checksums, digest_tokens, join_digests
 from mamba2_megatron.data.megatron_format import Index, join_indexes
 from mamba2_megatron.data.prepare.encode import Encoded
-from mamba2_megatron.data.token_files import BIN, INDEX, RECORD, TOKENIZER, Record, beside
+from mamba2_megatron.data.token_files import (
+    BIN,
+    CHECKSUMS,
+    INDEX,
+    RECORD,
+    TOKENIZER,
+    Record,
+    beside,
+)
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.disk import sync
 
 _SIDES = ("train", "valid")
-_FILES = (BIN, TOKENIZER, RECORD, INDEX)  # in the order of their appearance
+_FILES = (BIN, CHECKSUMS, TOKENIZER, RECORD, INDEX)  # in the order of their appearance
 
 
 @dataclass(frozen=True)
@@ -122,7 +133,8 @@ class Output:
             out.truncate(size)
         with beside(joined, INDEX).open("wb") as out:
             join_indexes([beside(segment, INDEX) for segment in segments], out)
-        record = replace(record, tokens=tokens, documents=documents)
+        digest = _write_checksums(joined)
+        record = replace(record, tokens=tokens, documents=documents, digest=digest)
         beside(joined, RECORD).write_text(record.to_json())
         beside(joined, TOKENIZER).write_text(self._tokenizer.definition, encoding="utf-8")
         sync(*(beside(joined, suffix) for suffix in _FILES))
@@ -162,3 +174,16 @@ class Output:
 
         path = beside(self._segment_prefix(self._segment, side), BIN)
         return IndexedDatasetBuilder(str(path), DType.optimal_dtype(self._tokenizer.vocab_size))
+
+
+def _write_checksums(prefix: Path) -> str:
+    """Read the finished .bin once, for its checksums and its digest, which is returned."""
+    dtype = Index(beside(prefix, INDEX)).dtype
+    digest, position = join_digests([]), 0
+    with beside(prefix, BIN).open("rb") as source, beside(prefix, CHECKSUMS).open("wb") as out:
+        while data := source.read(8 * BLOCK_BYTES):
+            out.write(block_checksums(data))
+            tokens = np.frombuffer(data, dtype)
+            digest = join_digests([(digest, position), (digest_tokens(tokens), len(tokens))])
+            position += len(tokens)
+    return digest

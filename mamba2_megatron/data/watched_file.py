@@ -1,0 +1,82 @@
+"""A file that a run reads for weeks: it must not change, and its file system may falter."""
+
+import os
+import resource
+from pathlib import Path
+
+from mamba2_megatron.errors import UserError, with_retries
+
+
+class WatchedFile:
+    """Reads by position, tries again after a transient fault, and notices when the file changes.
+
+    It is read and not mapped, because a fault in a mapped file kills the process with SIGBUS.
+    """
+
+    _descriptor: int | None = None
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        status = with_retries(self.path.stat, f"open {path}")
+        self.size = status.st_size
+        self._modified = status.st_mtime_ns
+
+    def read(self, start: int, stop: int) -> bytes:
+        try:
+            data = with_retries(lambda: self._read_once(start, stop), f"read {self.path}")
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if len(data) != stop - start:
+            raise UserError(f"{self.path} shrank while in use. Restore it.")
+        return data
+
+    def check_unchanged(self) -> None:
+        try:
+            self._compare(with_retries(self.path.stat, f"check {self.path}"))
+        except OSError as error:
+            if self._descriptor is None:
+                raise UserError(f"Cannot read {self.path} any more: {error.strerror}.") from error
+            self._compare(os.fstat(self._descriptor))  # it has moved, and is still open here
+
+    def close(self) -> None:
+        """The next read opens it again."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    __del__ = close
+
+    def _read_once(self, start: int, stop: int) -> bytes:
+        if self._descriptor is not None:
+            try:
+                return os.pread(self._descriptor, stop - start, start)
+            except OSError:
+                self.close()  # a stale handle stays stale
+                raise
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            self._compare(os.fstat(descriptor))
+            data = os.pread(descriptor, stop - start, start)
+            if _can_spare(descriptor):
+                self._descriptor = descriptor
+            return data
+        finally:
+            if self._descriptor != descriptor:
+                os.close(descriptor)
+
+    def _compare(self, status: os.stat_result) -> None:
+        # Not the inode, which some network file systems number anew for a file that is unchanged.
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise UserError(
+                f"{self.path} was rewritten or replaced while in use. Put the earlier file back, "
+                "or start again if its content is the same."
+            )
+
+
+def _can_spare(descriptor: int) -> bool:
+    """Token files stay open only within a quarter of `ulimit -n`. The rest open for each read.
+
+    A new descriptor has the lowest free number, which therefore says how many are in use.
+    """
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit == resource.RLIM_INFINITY or descriptor < limit // 4
