@@ -1,0 +1,3 @@
+# With no files, a run reads the running Python's standard library as bytes.
+train: []
+valid: []
