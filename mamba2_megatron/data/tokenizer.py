@@ -1,14 +1,18 @@
-"""The tokenizer that made a corpus, in a form that travels with token files and runs."""
+"""A tokenizer with all its settings, in a form that travels with token files, runs and exports."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from mamba2_megatron.data import tokenizer_folder
+from mamba2_megatron.data.special_tokens import added_around_text, without_special_tokens
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.hub import fetch
 
@@ -18,18 +22,21 @@ BYTES_END_TOKEN = 256
 
 @dataclass(frozen=True)
 class TokenizerRecord:
-    """All that it takes to encode, decode and export, with no network."""
+    """All that it takes to encode, decode, generate and export, with no network."""
 
     name: str
     end_token: int
     definition: str = field(repr=False)  # the text of a Hugging Face tokenizer.json
+    # What transformers keeps in tokenizer_config.json and generation_config.json. Their defaults
+    # are left out, and the two properties below fill them in.
+    config: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    generation: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    max_positions: int | None = None  # the context length of the model that it came with
 
     @cached_property
     def backend(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self.definition)
-        # A text that mentions "<|endoftext|>" does not end there.
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+        """As transformers runs it: the text of a special token becomes that token."""
+        return Tokenizer.from_str(self.definition)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -37,32 +44,93 @@ class TokenizerRecord:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers whose ids mean the same, whatever their names."""
+        """Equal for tokenizers whose ids mean the same, whatever their names and settings."""
         meaning = [self.end_token, sorted(self.backend.get_vocab().items())]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with no end token."""
-        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before every text: its BOS token, or nothing."""
+        return added_around_text(self.backend)[0]
 
-    def decode(self, ids: list[int]) -> str:
-        """The text of `ids`, without end tokens and ids that only pad a model's vocabulary."""
-        return self.backend.decode(ids)
+    @cached_property
+    def special_tokens(self) -> frozenset[str]:
+        added = self.backend.get_added_tokens_decoder().values()
+        return frozenset(token.content for token in added if token.special)
+
+    @cached_property
+    def chat_markers(self) -> frozenset[str]:
+        """The special tokens that the chat template writes, literally or by a name: eos_token."""
+        config = self.full_config
+        template = json.dumps(config.get("chat_template") or "", ensure_ascii=False)
+        named = [config[key] for key in config if key.endswith("_token") and key in template]
+        return frozenset(t for t in self.special_tokens if t in template or t in named)
+
+    @cached_property
+    def unknown_token(self) -> int | None:
+        """The id that stands in for text which the vocabulary cannot spell."""
+        model = json.loads(self.definition)["model"]
+        if model.get("unk_token"):
+            return self.backend.token_to_id(model["unk_token"])
+        return model.get("unk_id")
+
+    @property
+    def full_config(self) -> dict[str, Any]:
+        end = self.backend.id_to_token(self.end_token)
+        return tokenizer_folder.default_config(end) | self.config
+
+    @property
+    def full_generation(self) -> dict[str, Any]:
+        return tokenizer_folder.default_generation(self.end_token) | self.generation
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The ids that end generation. The end token is among them."""
+        return tokenizer_folder.as_list(self.full_generation["eos_token_id"])
+
+    def encode(self, text: str, keep: Collection[str] = ()) -> list[int]:
+        """The ids of `text`, with no start or end token. The same text always gets the same ids.
+
+        Args:
+            keep: the special tokens whose text becomes the token. That of all others is ordinary
+                text, so a page that mentions "<|endoftext|>" does not end there.
+
+        Raises:
+            ValueError: the vocabulary cannot spell the text, and has no unknown token.
+        """
+        encoder = self._encoder(frozenset(keep))
+        try:
+            return encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        except Exception as error:  # tokenizers raises plain Exception
+            raise ValueError(f"cannot be encoded by the tokenizer {self.name} ({error})") from error
+
+    def encode_with_start(self, text: str, keep: Collection[str] = ()) -> list[int]:
+        """The ids of a document or a prompt. A start token that `text` spells is not doubled."""
+        ids, start = self.encode(text, keep), self.start_tokens
+        return ids if ids[: len(start)] == start else start + ids
+
+    def count_special_tokens(self, text: str) -> int:
+        """How often `text` spells out a special token, such as a chat marker."""
+        return len(self._special_text.findall(text))
+
+    def decode(self, ids: Sequence[int], *, show_special: bool = False) -> str:
+        """The text of `ids`. Ids that only pad a model's vocabulary have none."""
+        return self.backend.decode(ids, skip_special_tokens=not show_special)
+
+    def settings(self) -> dict[str, Any]:
+        """What token files store as JSON beside the definition, for `stored_tokenizer`."""
+        return {"config": self.config, "generation": self.generation}
 
     def files(self) -> dict[str, bytes]:
         """The content of a folder that `load_tokenizer` and transformers' `AutoTokenizer` read."""
-        end = self.backend.id_to_token(self.end_token)
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "prepared_with": self.name,
-            "bos_token": end,  # in training, a document follows the end of the last
-            "eos_token": end,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "prepared_with": self.name}
+        config |= self.full_config
+        if self.max_positions:
+            config[tokenizer_folder.MAX_POSITIONS] = self.max_positions
         return {
             "tokenizer.json": self.definition.encode(),
             "tokenizer_config.json": json.dumps(config, indent=2).encode(),
+            "generation_config.json": json.dumps(self.full_generation, indent=2).encode(),
         }
 
     def save(self, folder: Path) -> None:
@@ -70,9 +138,40 @@ class TokenizerRecord:
         for name, content in self.files().items():
             (folder / name).write_bytes(content)
 
+    def with_settings(
+        self, config: dict[str, Any], generation: dict[str, Any], max_positions: int | None
+    ) -> "TokenizerRecord":
+        """A copy with other settings. Its end token remains the EOS, and still ends generation."""
+        end = self.backend.id_to_token(self.end_token)
+        stops = tokenizer_folder.as_list(generation.get("eos_token_id"))
+        if self.end_token not in stops:
+            stops = [*stops, self.end_token]
+            generation = generation | {"eos_token_id": stops if stops[1:] else self.end_token}
+        return replace(
+            self,
+            config=_changed(config | {"eos_token": end}, tokenizer_folder.default_config(end)),
+            generation=_changed(generation, tokenizer_folder.default_generation(self.end_token)),
+            max_positions=max_positions,
+        )
+
+    def _encoder(self, keep: frozenset[str]) -> Tokenizer:
+        if keep not in self._encoders:
+            hidden = self.special_tokens - keep
+            self._encoders[keep] = without_special_tokens(self.definition, hidden)
+        return self._encoders[keep]
+
+    @cached_property
+    def _encoders(self) -> dict[frozenset[str], Tokenizer]:
+        return {}
+
+    @cached_property
+    def _special_text(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_tokens, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
     def __getstate__(self) -> dict[str, Any]:
-        # Without the backend, which would come out of a pickle with its setting lost.
-        return asdict(self)
+        # Without the cached backends, each as large as the definition.
+        return {item.name: getattr(self, item.name) for item in fields(self)}
 
 
 def load_tokenizer(name: str, end_token: str | None = None) -> TokenizerRecord:
@@ -86,38 +185,30 @@ def load_tokenizer(name: str, end_token: str | None = None) -> TokenizerRecord:
         name = folder.resolve().name
     else:
         folder = _download(name)
-    try:
-        definition = json.loads((folder / "tokenizer.json").read_bytes())
-        # Documents are tokenised whole and get nothing but the end token, here and after export.
-        definition.update(truncation=None, padding=None, post_processor=None)
-        tokenizer = Tokenizer.from_str(json.dumps(definition))
-        settings: dict[str, Any] = {}
-        for file in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / file).exists():
-                settings |= json.loads((folder / file).read_bytes())
-    except Exception as error:  # tokenizers raises plain Exception
-        raise UserError(
-            f"Cannot read the tokenizer in {folder}: {error}. It needs the tokenizer.json that "
-            "transformers' save_pretrained writes."
-        ) from error
+    found = tokenizer_folder.read(folder, name, end_token)
+    record = TokenizerRecord(found.name, found.end_token, found.definition)
+    return record.with_settings(found.config, found.generation, found.max_positions)
 
-    end = end_token or settings.get("eos_token")
-    if isinstance(end, dict):
-        end = end["content"]
-    if end is None and isinstance(settings.get("eos_token_id"), int):
-        end = tokenizer.id_to_token(settings["eos_token_id"])
-    if end is None or (end_id := tokenizer.token_to_id(end)) is None:
-        problem = "names no end token" if end is None else f"has no token {end!r}"
-        raise UserError(f"The tokenizer {name} {problem}. Name one of its tokens with --end-token.")
-    tokenizer.add_special_tokens([end])
-    name = settings.get("prepared_with", name)
-    return TokenizerRecord(name, end_id, tokenizer.to_str())
+
+def stored_tokenizer(
+    name: str, end_token: int, definition: str, settings: dict[str, Any] | None = None
+) -> TokenizerRecord:
+    """The tokenizer of token files. Sources that store the same one share one copy in memory."""
+    return _one_copy(name, end_token, definition, json.dumps(settings or {}))
+
+
+@lru_cache(maxsize=8)
+def _one_copy(name: str, end_token: int, definition: str, settings: str) -> TokenizerRecord:
+    return TokenizerRecord(name, end_token, definition, **json.loads(settings))
+
+
+def _changed(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if (key, value) not in defaults.items()}
 
 
 def _download(name: str) -> Path:
-    files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
     try:
-        return fetch(name, *files)
+        return fetch(name, *tokenizer_folder.FILES)
     except UserError as error:
         raise UserError(
             f"The tokenizer {error} Give a hub name such as EleutherAI/gpt-neox-20b, a folder that "
