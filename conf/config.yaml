@@ -2,7 +2,7 @@
 defaults:
   - schema # every setting with its type and default: mamba2_megatron/config/
   - model: tiny
-  - data: builtin
+  - data: default
   - optim: adamw
   - parallel: default
   - recipe: null # length, batch, steps and rate; chosen by model.d_model unless named

@@ -23,8 +23,8 @@ from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import flops_per_token
+from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.step import TrainStep
 
 DOCUMENT_LENGTH = 1000  # on average, with data.reset_at_documents
@@ -64,7 +64,7 @@ def measure(config: Config, repeats: int) -> dict[str, Any]:
     if on_gpu:  # the trainer draws its initial weights on the CPU
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    optimizer = Optimizer(step.parameters, step.no_weight_decay, config.optim)
+    optimizer = Optimizer(step.parameters, step.weights.parts, config.optim)
     rows = train.global_batch // mesh.dp_size
     tokens, documents = random_batch(config, rows)
     # No other rank will supply an embedding, so the tokens are from this one's rows.

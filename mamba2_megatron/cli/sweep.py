@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> Exit:
     from mamba2_megatron.config.family import load_family
 
     launcher = [*_launcher(args.launcher), *plugin_arguments(args)]
-    members = load_family(args.family, args.overrides)
+    members = load_family(args.family, args.overrides, plugins=args.plugins)
     commands = {member.name: [*launcher, *member.overrides] for member in members}
     if args.show:
         print("\n".join(map(shlex.join, commands.values())))

@@ -16,7 +16,9 @@ class Member(NamedTuple):
     config: Config
 
 
-def load_family(choice: str, overrides: Sequence[str] = ()) -> list[Member]:
+def load_family(
+    choice: str, overrides: Sequence[str] = (), plugins: Sequence[str] = ()
+) -> list[Member]:
     """The checked members of FAMILY or FAMILY/PATTERN. A run.dir holds a folder for each."""
     shared = {override.lstrip("+").partition("=")[0]: override for override in overrides}
     if "experiment" in shared:
@@ -27,7 +29,7 @@ def load_family(choice: str, overrides: Sequence[str] = ()) -> list[Member]:
         folder = [f"run.dir={Path(parent, Path(name).name)}"] if parent else []
         own = [f"experiment={name}", *shared.values(), *folder]
         try:
-            config = load_config(own)
+            config = load_config(own, plugins=plugins)
             # Only the launcher knows how many ranks there will be, so this takes the fewest.
             ranks = max(1, config.parallel.tp * config.parallel.cp * config.parallel.pp)
             members.append(Member(name, own, config.for_ranks(ranks)))

@@ -19,7 +19,9 @@ from yaml import MarkedYAMLError, YAMLError
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.config.training import DEFAULT_OPTIMIZER
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.plugins import provided
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -51,12 +53,13 @@ def load_config(
     overrides = [_prepare(override) for override in overrides]
     if config_dir and not config_dir.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
+    optimizers = [kind.name for _, kind in provided("OPTIMIZERS", plugins)]
     try:
-        tree, choices = _compose(overrides, config_dir)
+        tree, choices = _compose(overrides, config_dir, optimizers)
         if choices["recipe"] is None:
             width = architecture.d_model if architecture else tree.model.d_model
             recipe = RECIPES[max(start for start in RECIPES if start <= max(width, 0))]
-            tree, _ = _compose([*overrides, f"recipe={recipe}"], config_dir)
+            tree, _ = _compose([*overrides, f"recipe={recipe}"], config_dir, optimizers)
         if "${now:" in str(cast(dict, OmegaConf.to_container(tree.run))["dir"]):
             raise UserError(
                 "run.dir must not depend on the clock: each rank, and a requeued job, would get "
@@ -66,6 +69,8 @@ def load_config(
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
         raise UserError(_explain(error)) from None
 
+    if choices["optim"] in optimizers and config.optim.name == DEFAULT_OPTIMIZER:
+        config.optim.name = choices["optim"]  # also if the user's file for it does not say so
     if architecture:
         keys = {".".join(re.split("[.=]", override.lstrip("+"))[:2]) for override in overrides}
         whole = "model.tiny" in keys or choices["model"] != "tiny"
@@ -76,11 +81,16 @@ def load_config(
     return config.with_plugins(plugins)
 
 
-def _compose(overrides: list[str], config_dir: Path | None) -> tuple[DictConfig, dict[str, Any]]:
+def _compose(
+    overrides: list[str], config_dir: Path | None, optimizers: list[str]
+) -> tuple[DictConfig, dict[str, Any]]:
     ConfigStore.instance().store("schema", Config)
     # Hydra takes the first file of a name that it finds, so the user's groups come before ours.
     with TemporaryDirectory() as first, initialize_config_dir(first, version_base="1.3"):
         shutil.copy(CONF_DIR / "config.yaml", first)
+        Path(first, "optim").mkdir()
+        for name in optimizers:  # a plugin's starts from the default's settings
+            shutil.copy(CONF_DIR / f"optim/{DEFAULT_OPTIMIZER}.yaml", f"{first}/optim/{name}.yaml")
         originals = _copy_groups(config_dir, Path(first)) if config_dir else {}
         search = f"hydra.searchpath=[{_quote(f'file://{CONF_DIR}')}]"
         try:
@@ -133,8 +143,8 @@ def _prepare(override: str) -> str:
             f"{override!r} is not of the form KEY=VALUE. If it is the end of a value with a space, "
             "put quotes around the whole override."
         )
-    if key == "model.options" or key.startswith("model.options."):
-        return f"++{override}"  # a plugin declares these, and ModelConfig checks them
+    if key.split(".")[:2] in (["model", "options"], ["optim", "options"]):
+        return f"++{override}"  # a plugin declares these, and they are checked against it
     if key not in _known_keys():
         raise UserError(_no_such_setting(key))
     if value == "null" or value.startswith(("'", '"')):
@@ -162,7 +172,8 @@ def _explain(error: BaseException) -> str:
         group, _, name = (error.missing_cfg_file or "").partition("/")
         nested = [f"{path.parent.name}/{path.stem}" for path in CONF_DIR.glob(f"{group}/*/*.yaml")]
         choices = ", ".join([*error.options, *sorted(nested)])
-        return f"There is no {group}={name}. Choose from: {choices}."
+        plugin = " Or add --plugin with its module." if group == "optim" else ""
+        return f"There is no {group}={name}. Choose from: {choices}.{plugin}"
     if isinstance(error, HydraException) and isinstance(error.__context__, OmegaConfBaseException):
         error = error.__context__
     if isinstance(error, ConfigKeyError | ConfigAttributeError):

@@ -49,7 +49,8 @@ class Config:
 
     def with_plugins(self, plugins: Sequence[str]) -> Self:
         """These settings, naming those of the imported `plugins` that they need."""
-        return replace(self, model=self.model.with_plugins(plugins))
+        model = self.model.with_plugins(plugins)
+        return replace(self, model=model, optim=self.optim.with_plugins(plugins))
 
     def for_ranks(self, world_size: int) -> Self:
         """These settings, checked for a job of `world_size` ranks, with the micro-batch chosen."""
@@ -59,6 +60,7 @@ class Config:
             self.model, world_size, self.data.seq_len, train.global_batch, train.micro_batch or 1
         )
         check_layout(job, self.parallel)
+        self.optim.check_layout(self.parallel, world_size)
         micro_batch = train.micro_batch or self._largest_micro_batch(job)
         return replace(self, train=replace(train, micro_batch=micro_batch))
 
@@ -89,11 +91,6 @@ class Config:
             self.model.ablation.check_run(self.data.seq_len, self.parallel.tp, self.train.precision)
         if self.parallel.engine == "deepspeed" and self.train.precision == "fp8":
             raise UserError("train.precision=fp8 needs parallel.engine=torch. Or use bf16.")
-        if self.parallel.offload_optimizer and self.optim.backend != "torch":
-            raise UserError(
-                f"optim.backend={self.optim.backend} runs only on a GPU, and "
-                "parallel.offload_optimizer updates on the CPU. Leave out one of them."
-            )
         if self.run.wandb.project and not find_spec("wandb"):
             raise UserError("run.wandb.project needs the wandb package: pip install wandb")
 

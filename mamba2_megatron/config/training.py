@@ -1,11 +1,22 @@
 """The `train`, `optim`, `run`, `checkpoint` and `guard` settings, each with its own checks."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
 from omegaconf import MISSING
 
+from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.plugins import provided
+
+if TYPE_CHECKING:
+    from mamba2_megatron.optim.kind import OptimizerKind
+
+DEFAULT_OPTIMIZER = "adamw"  # which also takes the weights that another kind leaves
+BUILT_IN_OPTIMIZERS = "mamba2_megatron.optim"  # imported only when needed, for it imports torch
 
 
 @dataclass
@@ -35,6 +46,7 @@ class TrainConfig:
 
 @dataclass
 class OptimConfig:
+    name: str = DEFAULT_OPTIMIZER
     lr: float = MISSING  # the peak
     min_lr: float = MISSING  # where the cosine ends
     warmup_share: float = MISSING  # of train.steps
@@ -43,10 +55,54 @@ class OptimConfig:
     eps: float = MISSING
     weight_decay: float = MISSING
     clip: float | None = MISSING  # the largest global gradient norm; null never clips
-    backend: str = "torch"  # whose fused AdamW
+    backend: str = "torch"  # the library whose fused kernel makes the update
+    plugins: list[str] = field(default_factory=list)  # the module that defines `name`, if any
+    options: dict[str, Any] = field(default_factory=dict)  # the settings of that kind alone
+
+    def kind(self) -> "OptimizerKind":
+        """The optimizer that `name` selects."""
+        _, kind = self._find(self.plugins)
+        return kind(self)
+
+    def with_plugins(self, plugins: Sequence[str]) -> Self:
+        """Naming the plugin that it needs, and with every option, in case a default changes."""
+        if self.name == DEFAULT_OPTIMIZER and not plugins:
+            return self
+        plugin, kind = self._find([*self.plugins, *plugins])
+        options = self.options | asdict(kind(self).options)
+        needed = [] if plugin == BUILT_IN_OPTIMIZERS else [plugin]
+        return replace(self, plugins=needed, options=options)
+
+    def check_layout(self, parallel: ParallelConfig, world_size: int) -> None:
+        """The checks that each kind in use makes for itself."""
+        chosen = self.kind()
+        declared = asdict(chosen.options)
+        if unknown := [key for key in self.options if key not in declared]:
+            choices = f"Its options are: {', '.join(declared)}." if declared else "It has none."
+            raise UserError(
+                f"optim={self.name} has no option optim.options.{unknown[0]}. {choices}"
+            )
+        for kind in chosen, replace(self, name=DEFAULT_OPTIMIZER).kind():
+            kind.check(parallel)
+            if reason := kind.unsupported_reason(parallel, world_size):
+                raise UserError(f"{reason}.")
+
+    def _find(self, plugins: Sequence[str]) -> tuple[str, type["OptimizerKind"]]:
+        """The module that provides the kind, and its class."""
+        import_module(BUILT_IN_OPTIMIZERS)
+        known = list(provided("OPTIMIZERS", [BUILT_IN_OPTIMIZERS, *plugins]))
+        found = [(plugin, kind) for plugin, kind in known if kind.name == self.name]
+        if not found:
+            raise UserError(
+                f"There is no optimizer {self.name}. Choose from: "
+                f"{', '.join(kind.name for _, kind in known)}. Or add --plugin with its module."
+            )
+        if len({kind for _, kind in found}) > 1:
+            modules = " and ".join(plugin for plugin, _ in found)
+            raise UserError(f"{modules} each define an optimizer {self.name}. Rename one.")
+        return found[0]
 
     def check(self) -> None:
-        _one_of("optim.backend", self.backend, "torch", "apex", "transformer_engine")
         _at_least(0, "optim", self, "lr", "min_lr", "warmup_share", "warmup_steps", "weight_decay")
         _above(0, "optim", self, "eps", "clip")
         if self.warmup_share > 1:

@@ -1,7 +1,8 @@
 """What the loop asks of whatever holds the weights, and the default that does."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -11,10 +12,23 @@ from mamba2_megatron.checkpoint.reader import Checkpoint
 from mamba2_megatron.checkpoint.writer import Tensors
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
+from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_spec import ParamSpec
-from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.step import TrainStep
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float  # the mean over the global batch
+    grad_norm: float  # before clipping
+    skipped: bool  # one of those was not finite, so the weights and the optimizer did not change
+    statistics: dict[str, float] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.loss, self.grad_norm, self.skipped))
 
 
 class Engine(Protocol):
@@ -26,18 +40,17 @@ class Engine(Protocol):
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         """Set the weights from whole tensors."""
 
-    def step(self, batch: Batch, lr: float) -> tuple[float, float, bool]:
-        """Train on a batch. Return its mean loss, the gradient's norm before clipping, and whether
-        the update was skipped, as it is on every rank if either is not finite."""
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        """Train on a batch."""
 
     def total_loss(self, batch: Batch) -> float:
         """The sum of each row's mean loss, over all ranks' rows. A rank may have none."""
 
     def tensors(self) -> Tensors:
-        """The weights and moments, for a checkpoint."""
+        """The weights and the optimizer's state, for a checkpoint."""
 
     def restore(self, checkpoint: Checkpoint, updates: int) -> None:
-        """Take its weights, and its moments, which have seen that many updates."""
+        """Take its weights, and its optimizer's state, which has seen that many updates."""
 
 
 class TorchEngine:
@@ -45,12 +58,12 @@ class TorchEngine:
 
     def __init__(self, config: Config, mesh: Mesh, device: torch.device) -> None:
         self.model = TrainStep.of(config, mesh, device)
-        self._optimizer = Optimizer(self.model.parameters, self.model.no_weight_decay, config.optim)
+        self._optimizer = Optimizer(self.model.parameters, self.model.weights.parts, config.optim)
 
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self.model.load(whole)
 
-    def step(self, batch: Batch, lr: float) -> tuple[float, float, bool]:
+    def step(self, batch: Batch, lr: float) -> StepResult:
         loss = self.model.forward_backward(batch.tokens, batch.documents)
         grad_norm = self.model.gradient_norm()
         skip = (loss + grad_norm).isfinite().logical_not().float()
@@ -59,16 +72,16 @@ class TorchEngine:
         self._optimizer.step(lr, grad_norm, skip)
         # The step's one wait for the device, after all of its work is queued.
         values = torch.stack([loss, grad_norm, skip]).tolist()
-        return values[0], values[1], bool(values[2])
+        return StepResult(loss=values[0], grad_norm=values[1], skipped=bool(values[2]))
 
     def total_loss(self, batch: Batch) -> float:
         return self.model.total_loss(batch.tokens, batch.documents).item()
 
     def tensors(self) -> Tensors:
         optimizer = self._optimizer
-        return {"model": optimizer.weights().items(), "optimizer": optimizer.moments.items()}
+        return {"model": optimizer.weights().items(), "optimizer": optimizer.state.items()}
 
     def restore(self, checkpoint: Checkpoint, updates: int) -> None:
         checkpoint.weights.fill(self._optimizer.weights())
-        checkpoint.moments.fill(self._optimizer.moments)
+        checkpoint.moments.fill(self._optimizer.state)
         self._optimizer.set_updates(updates)

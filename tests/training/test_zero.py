@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from mamba2_megatron.training.libraries import FUSED_ADAMS
+from mamba2_megatron.optim.adamw import FUSED_ADAMS
 from tests.ranks import Ranks
 from tests.training import zero_jobs as jobs
 
@@ -33,8 +33,10 @@ MODELS = {
     "packed": ("model.pattern=M*-", *PACKED),
     "selective": ("model.pattern=M-", "train.recompute=selective", "optim.clip=null"),
     "transformer": ("model.pattern=*-", "train.micro_batch=4"),  # all decays; one micro-batch
+    "constants": ("model.pattern=M", "model.ablation.feature_map=performer"),
 }
 UNEVEN = [("packed", "2"), ("packed", "3"), ("selective", "3"), ("transformer", "1")]
+UNEVEN += [("constants", "2"), ("constants", "3")]
 
 
 def run(ranks, tasks, backend="gloo"):

@@ -14,9 +14,10 @@ from mamba2_megatron.checkpoint.shards import Piece, ShardedTensors, write_shard
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.optim.adamw import import_fused_adam
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.engine import TorchEngine
-from mamba2_megatron.training.libraries import import_deepspeed, import_fused_adam
+from mamba2_megatron.training.libraries import import_deepspeed
 
 ROWS, LR = 12, 1e-3
 
@@ -87,13 +88,17 @@ def state(engine):
     return wholes
 
 
+def outcome(result):
+    return result.loss, result.grad_norm, result.skipped
+
+
 def train(overrides, device="cpu"):
     """Three steps, with validation between them on rows that do not fill every rank."""
     engine, config = build(overrides, device)
     steps = [engine.step(batch(config, seed), LR) for seed in (0, 1)]
     valid = [engine.total_loss(batch(config, 99, rows)) for rows in (1, 7)]
     steps.append(engine.step(batch(config, 2), LR))
-    return SimpleNamespace(steps=steps, valid=valid, state=state(engine))
+    return SimpleNamespace(steps=list(map(outcome, steps)), valid=valid, state=state(engine))
 
 
 def recover(overrides, folder, device="cpu"):
@@ -121,7 +126,7 @@ def recover(overrides, folder, device="cpu"):
     is_last = dist.get_rank() == dist.get_world_size() - 1
     for fault in _bad_gradient, _bad_loss:
         with fault(engine) if is_last else contextlib.nullcontext():
-            result.bad_steps.append(engine.step(batch(config, 5), LR))
+            result.bad_steps.append(outcome(engine.step(batch(config, 5), LR)))
     result.around_bad_steps = second_step(engine)
     return result
 

@@ -16,14 +16,15 @@ from mamba2_megatron.checkpoint.writer import Tensors
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.optim.groups import assign_groups
 from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.parallel.transfer import to_device
-from mamba2_megatron.training.adamw import MOMENTS
+from mamba2_megatron.training.engine import StepResult
 from mamba2_megatron.training.micro_batch import pad_to_most_rows
 from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.zero.masters import Masters
 from mamba2_megatron.training.zero.model import ZeroModel
-from mamba2_megatron.training.zero.optimizer import PartitionAdamW
+from mamba2_megatron.training.zero.optimizer import PartitionOptimizer
 
 
 def deepspeed_settings(config: Config, device: torch.device) -> dict[str, Any]:
@@ -66,26 +67,22 @@ class ZeroEngine:
 
         with torch.device("meta"):
             language_model = LanguageModel(config.model, recompute=config.train.recompute)
-        self.model = ZeroModel(language_model, allocate)
-        groups = [
-            {
-                "params": [p for p, of in self.model.parts.items() if of[0].weight_decay == decays],
-                "weight_decay": config.optim.weight_decay if decays else 0.0,
-            }
-            for decays in (True, False)
-        ]
-        self._adamw = PartitionAdamW(groups, config.optim)
+        by_name = assign_groups(language_model.param_specs, config.optim)
+        self.model = ZeroModel(language_model, by_name, allocate)
+        groups = {p: by_name[parts[0].name] for p, parts in self.model.parts.items()}
+        self._optimizer = PartitionOptimizer(groups)
         with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
             self._engine, *_ = deepspeed.initialize(
-                model=self.model, optimizer=self._adamw, config=settings
+                model=self.model, optimizer=self._optimizer, config=settings
             )
-        self._masters = Masters(self.model, self._engine)
+        self._optimizer.allocate_state(self._engine.optimizer)
+        self._masters = Masters(self.model, groups, self._engine)
 
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self._masters.load(whole)
 
-    def step(self, batch: Batch, lr: float) -> tuple[float, float, bool]:
-        engine, adamw = self._engine, self._adamw
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        engine, optimizer = self._engine, self._optimizer
         engine.train()
         # Each rank takes the mean over its own tokens, and DeepSpeed the mean over ranks.
         scale, total = 1 / batch.tokens[:, 1:].numel(), torch.zeros((), device=self._device)
@@ -99,13 +96,14 @@ class ZeroEngine:
         mean_loss = total.item() / dist.get_world_size()
 
         # DeepSpeed skips the update if the gradient is not finite, but does not look at the loss.
-        adamw.lr, adamw.skip = lr, not math.isfinite(mean_loss)
+        optimizer.lr = lr
+        optimizer.skip = not math.isfinite(mean_loss)
         engine.step()
         grad_norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
-        skipped = adamw.skip or not engine.was_step_applied()
-        adamw.updates += not skipped
+        skipped = optimizer.skip or not engine.was_step_applied()
+        optimizer.updates += not skipped
         self._masters.refresh_exact()
-        return mean_loss, grad_norm, skipped
+        return StepResult(mean_loss, grad_norm, skipped)
 
     @torch.no_grad()
     def total_loss(self, batch: Batch) -> float:
@@ -119,13 +117,13 @@ class ZeroEngine:
         return total.item()
 
     def tensors(self) -> Tensors:
-        return {"model": self._masters.pieces(None), "optimizer": self._masters.pieces(*MOMENTS)}
+        pieces = self._masters.pieces
+        return {"model": pieces(of_state=False), "optimizer": pieces(of_state=True)}
 
     def restore(self, checkpoint: Checkpoint, updates: int) -> None:
-        self._masters.restore(checkpoint.weights)
-        for moment in MOMENTS:
-            self._masters.restore(checkpoint.moments, moment)
-        self._adamw.updates = updates
+        self._masters.restore(checkpoint.weights, of_state=False)
+        self._masters.restore(checkpoint.moments, of_state=True)
+        self._optimizer.updates = updates
 
     def _split(
         self, tokens: Tensor, documents: Tensor | None

@@ -1,16 +1,18 @@
 """The language model as ZeRO needs it: one dtype, and every gradient through autograd."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import deepspeed
 import torch
 from torch import Tensor, nn
 
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.block import Block
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.loss import token_losses
+from mamba2_megatron.optim.groups import OptimizerGroup
 from mamba2_megatron.parallel.context import Span
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 
@@ -26,11 +28,12 @@ class ZeroModel(nn.Module):
     """A micro-batch's losses, from parameters that DeepSpeed owns.
 
     In bf16, ZeRO 1 and 2 round every parameter, which would move a dt_bias of -5 in steps of 0.03.
-    So all but the matrices are packed into flat parameters, which serve only to take gradients.
+    So the fp32 weights are packed into flat parameters, which serve only to take gradients.
     The layers compute with `exact`, which the engine copies from DeepSpeed's fp32 masters.
 
     Args:
         model: on the meta device. Its parameters are replaced.
+        groups: of each stored part, by its name. One parameter holds parts of one group.
         allocate: makes a parameter of a given shape, for DeepSpeed to own.
 
     Attributes:
@@ -38,21 +41,32 @@ class ZeroModel(nn.Module):
         exact: the fp32 values of each flat parameter.
     """
 
-    def __init__(self, model: LanguageModel, allocate: Callable[..., nn.Parameter]) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        groups: Mapping[str, OptimizerGroup],
+        allocate: Callable[..., nn.Parameter],
+    ) -> None:
         super().__init__()
         self.model = model
         self.parts: dict[nn.Parameter, list[ParamSpec]] = {}
         self.exact: dict[nn.Parameter, Tensor] = {}
-        small: dict[bool, dict[str, tuple[int, ...]]] = {}  # shapes by name, by weight decay
+        small: dict[OptimizerGroup, dict[str, tuple[int, ...]]] = {}  # shapes by name
         stacked = by_parameter(model.param_specs)
         for name, parts in stacked.items():
             shape = padded_shape(parts)
-            if len(shape) == 2:
+            group, *others = {groups[part.name] for part in parts}
+            if others:
+                raise UserError(
+                    f"The optimizer treats the parts of {name} differently, and DeepSpeed holds "
+                    "them as one. Use parallel.engine=torch."
+                )
+            if parts[0].dtype == "compute":
                 matrix = allocate(*shape)
                 self.parts[matrix] = parts
                 self._replace(name, matrix)
             else:
-                small.setdefault(parts[0].weight_decay, {})[name] = shape
+                small.setdefault(group, {})[name] = shape
                 self._replace(name, None)
 
         self._small_shapes = list(small.values())

@@ -1,37 +1,49 @@
 """The optimizer that DeepSpeed calls on this rank's flat fp32 partitions."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from mamba2_megatron.config.training import OptimConfig
-from mamba2_megatron.training.adamw import MOMENTS, Slot, update
+from mamba2_megatron.optim.groups import OptimizerGroup
+from mamba2_megatron.optim.kind import Slot
 
 
-class PartitionAdamW(torch.optim.Optimizer):
+class PartitionOptimizer(torch.optim.Optimizer):
     """The default engine's update. DeepSpeed has clipped the gradients already.
 
     DeepSpeed calls `step` for one partition at a time, so the engine counts the updates. A
-    library's own optimizer would count each call, and get Adam's bias correction wrong.
+    library's own optimizer would count each call.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], config: OptimConfig) -> None:
-        super().__init__(groups, {"lr": 0.0, "betas": config.betas})
-        self.state = _Moments()  # type: ignore[assignment]
-        self.config, self.lr, self.skip, self.updates = config, 0.0, False, 0
+    def __init__(self, groups: Mapping[nn.Parameter, OptimizerGroup]) -> None:
+        members: dict[OptimizerGroup, list[nn.Parameter]] = {}
+        for parameter, group in groups.items():
+            members.setdefault(group, []).append(parameter)
+        in_order = sorted(members, key=lambda group: not group.decays)
+        # DeepSpeed reads both defaults, to report them.
+        defaults = {"lr": 0.0, "betas": (0.0, 0.0)}
+        super().__init__([{"params": members[g], "group": g} for g in in_order], defaults)
+        self.lr = 0.0
+        self.skip = False
+        self.updates = 0
+
+    def allocate_state(self, zero: Any) -> None:
+        """Once DeepSpeed's optimizer has made the partitions, so that a checkpoint can fill it."""
+        flats = [(flat, group) for group in self.param_groups for flat in group["params"]]
+        if hasattr(zero, "sub_group_to_group_id"):  # ZeRO 3 lends us each only for its update
+            flats = [
+                (flat, self.param_groups[zero.sub_group_to_group_id[index]])
+                for index, flat in enumerate(zero.fp32_partitioned_groups_flat)
+            ]
+        for flat, group in flats:
+            self.state[flat] = group["group"].kind.new_state(flat)
 
     def step(self) -> None:  # type: ignore[override]
-        for group in [] if self.skip else self.param_groups:
-            for flat in group["params"]:
-                updates = flat.new_full((), self.updates)
-                slot = Slot(flat, flat.grad, **self.state[flat], updates=updates)
-                update([slot], self.config, lr=self.lr, weight_decay=group["weight_decay"])
-
-
-class _Moments(dict[Tensor, dict[str, Tensor]]):
-    """Made on first sight of a partition, so that a checkpoint can fill them before any step."""
-
-    def __missing__(self, flat: Tensor) -> dict[str, Tensor]:
-        self[flat] = {moment: torch.zeros_like(flat) for moment in MOMENTS}
-        return self[flat]
+        for param_group in [] if self.skip else self.param_groups:
+            group = param_group["group"]
+            for flat in param_group["params"]:
+                if flat.numel():
+                    slot = Slot(flat, flat.grad, self.state[flat], flat.new_full((), self.updates))
+                    group.kind.step([slot], self.lr, group.weight_decay)

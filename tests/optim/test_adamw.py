@@ -2,24 +2,17 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from mamba2_megatron.config.training import OptimConfig
-from mamba2_megatron.training.libraries import FUSED_ADAMS
-from mamba2_megatron.training.optimizer import Optimizer
-from mamba2_megatron.training.schedule import learning_rate
+from mamba2_megatron.optim.adamw import FUSED_ADAMS
+from mamba2_megatron.optim.optimizer import Optimizer
+from mamba2_megatron.parallel.param_spec import Role
+from tests.optim.helpers import optim, spec
 from tests.training.zero_jobs import skip_unless_installed
 
 BACKENDS = [
     ("torch", "cpu"),
     *(pytest.param(backend, "cuda", marks=pytest.mark.gpu) for backend in ("torch", *FUSED_ADAMS)),
 ]
-
-
-def optim(**changes):
-    paper = {"lr": 1e-2, "min_lr": 1e-5, "warmup_share": 0.1, "betas": [0.9, 0.95], "eps": 1e-8}
-    return OptimConfig(**paper | {"weight_decay": 0.1, "clip": 1.0} | changes)
 
 
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
@@ -30,7 +23,9 @@ def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(backend, de
     shapes = {"matrix": (5, 7), "dt_bias": (3,), "empty": (0, 4)}
     theirs = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     ours = {name: t.to(device, copy=True).requires_grad_() for name, t in theirs.items()}
-    optimizer = Optimizer(ours, {"dt_bias"}, optim(clip=clip, backend=backend))
+    specs = {name: spec(name, shape) for name, shape in shapes.items()}
+    specs["dt_bias"] = spec("dt_bias", (3,), Role.RECURRENCE)
+    optimizer = Optimizer(ours, specs, optim(clip=clip, backend=backend))
     groups = [{"params": [theirs["matrix"]]}, {"params": [theirs["dt_bias"]], "weight_decay": 0}]
     reference = torch.optim.AdamW(groups, 1e-2, (0.9, 0.95), weight_decay=0.1, foreach=False)
 
@@ -46,7 +41,7 @@ def test_updates_match_plain_adamw_that_never_sees_the_skipped_steps(backend, de
     # Adam's update hides a wrong scale of the gradient. Its moments do not.
     for name, moment in itertools.product(("matrix", "dt_bias"), ("exp_avg", "exp_avg_sq")):
         expected = reference.state[theirs[name]][moment]
-        torch.testing.assert_close(optimizer.moments[f"{name}/{moment}"].values.cpu(), expected)
+        torch.testing.assert_close(optimizer.state[f"{name}/{moment}"].values.cpu(), expected)
 
 
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
@@ -54,23 +49,24 @@ def test_a_restored_count_of_updates_sets_the_bias_correction(backend, device):
     skip_unless_installed(backend)
     weight, one = torch.zeros(3, device=device), torch.ones((), device=device)
     weight.grad = torch.ones_like(weight)
-    optimizer = Optimizer({"w": weight}, {"w"}, optim(clip=None, backend=backend))
+    optimizer = Optimizer(
+        {"w": weight}, {"w": spec("w", (3,), Role.RECURRENCE)}, optim(clip=None, backend=backend)
+    )
     optimizer.set_updates(6)
     optimizer.step(1.0, grad_norm=one, skip=0 * one)
     expected = -(0.1 / (1 - 0.9**7)) / (0.05 / (1 - 0.95**7)) ** 0.5
     assert weight.tolist() == pytest.approx([expected] * 3, rel=1e-5)
 
 
-def test_the_schedule_at_its_landmarks():
-    rates = [learning_rate(step, 1000, optim()) for step in (1, 100, 550, 1000)]
-    assert rates == pytest.approx([1e-4, 1e-2, (1e-2 + 1e-5) / 2, 1e-5])
+def test_torchs_update_never_waits_for_the_device():
+    class Unreadable(torch.Tensor):
+        def __bool__(self):
+            raise AssertionError("the host read a value on the device")
 
+        item = __float__ = __int__ = __bool__
 
-@settings(derandomize=True, deadline=None)
-@given(st.integers(1, 60), st.integers(0, 70), st.sampled_from([0, 1e-6, 1e-2]))
-def test_the_schedule_rises_then_falls_and_never_passes_the_peak(steps, warmup, peak):
-    config = optim(lr=peak, warmup_steps=warmup)
-    rates = [learning_rate(step, steps, config) for step in range(1, steps + 1)]
-    assert rates[:warmup] == sorted(rates[:warmup])
-    assert rates[warmup:] == sorted(rates[warmup:], reverse=True)
-    assert all(0 <= rate <= peak * (1 + 1e-12) for rate in rates)
+    weight = torch.zeros(3)
+    weight.grad = torch.ones(3)
+    optimizer = Optimizer({"w": weight}, {"w": spec("w", (3,))}, optim())
+    optimizer.step(1.0, *(torch.tensor(value).as_subclass(Unreadable) for value in (1.0, 0.0)))
+    assert weight.tolist() == pytest.approx([-1] * 3)
