@@ -1,3 +1,4 @@
-# With no files, a run reads the running Python's standard library as bytes.
+# The built-in corpus, asked for by name: a run may read it any number of times.
 train: []
 valid: []
+max_builtin_epochs: null

@@ -9,7 +9,7 @@ from typing import Any, Self
 from mamba2_megatron.checkpoint.files import FileRecord, write_file
 from mamba2_megatron.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MANIFEST_SUM = "manifest.sha256"
 
@@ -26,6 +26,8 @@ class Manifest:
     data: dict[str, Any]  # what identifies the training data, wherever its files are
     state: dict[str, Any]  # the trainer's counters
     files: dict[str, FileRecord] = field(default_factory=dict)  # by path inside the checkpoint
+    # The segments of the data's order, as `data.history` stores them. Format 1 has none.
+    data_order: list[dict[str, Any]] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
@@ -51,6 +53,8 @@ class Manifest:
         for name in map(PurePosixPath, content["files"]):
             if name.is_absolute() or ".." in name.parts:
                 raise DamagedCheckpoint(folder, f"it lists {name}, which lies outside it")
+        if content["format_version"] == 1:
+            content["data_order"] = []
         return cls(**{key.name: content[key.name] for key in fields(cls)})
 
 

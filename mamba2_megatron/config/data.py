@@ -19,6 +19,8 @@ class DataConfig:
     reset_at_documents: bool = False
     # The id that ends a document in files from other tools. Without it, their index decides.
     end_token: int | None = None
+    # A run that would read the built-in corpus more often has probably lost its data.train.
+    max_builtin_epochs: float | None = 10.0
 
 
 def parse_sources(setting: str, entries: Iterable[Any]) -> dict[str, Fraction | None]:
@@ -35,13 +37,19 @@ def parse_sources(setting: str, entries: Iterable[Any]) -> dict[str, Fraction | 
         ):
             raise UserError(
                 f"{setting} is {entries}. List token-file prefixes, as in {setting}=[web,code], "
-                f"or put a weight before every one, as in {setting}=[0.7,web,0.3,code]."
+                f"or put a weight before every one, as in {setting}=[0.7,web,0.3,code]. Write a "
+                "prefix that looks like a number with its folder, as in ./2023."
             )
     for prefix in prefixes:
         if prefixes.count(prefix) > 1:
             raise UserError(f"{setting} lists {prefix} twice. List it once, with a larger weight.")
     if not weights:
         return dict.fromkeys(prefixes)
+    if setting == "data.valid":
+        raise UserError(
+            f"data.valid is {entries}, but it takes no weights: each source gets a loss of its "
+            "own. List the prefixes alone, and write one that looks like a number as ./2023."
+        )
     if not all(0 < weight < math.inf for weight in weights):
         raise UserError(
             f"{setting} has the weights {weights}. Make each a number above 0, "

@@ -15,6 +15,7 @@ import numpy as np
 from mamba2_megatron.data.corpus import Corpus, Part
 from mamba2_megatron.data.tokenizer import BYTES, BYTES_END_TOKEN, load_tokenizer
 
+BUILTIN_NAME = "python"
 _HOLD_OUT_EVERY = 25
 # Generated tables, tests, and packages that only some installations of a release have.
 _LEFT_OUT = {
@@ -31,8 +32,8 @@ def builtin_corpora() -> tuple[Corpus, Corpus]:
     del documents[::_HOLD_OUT_EVERY]
     tokenizer = load_tokenizer(BYTES)
     return (
-        Corpus("python", [_BytesInMemory(documents)], tokenizer),
-        Corpus("python", [_BytesInMemory(held_out)], tokenizer),
+        Corpus(BUILTIN_NAME, [_BytesInMemory(documents)], tokenizer),
+        Corpus(BUILTIN_NAME, [_BytesInMemory(held_out)], tokenizer),
     )
 
 

@@ -5,8 +5,9 @@ Runs resume into this order, so any change to what these functions return needs 
 """
 
 from collections.abc import Sequence
+from fractions import Fraction
 from hashlib import blake2b
-from math import isqrt
+from math import isqrt, lcm
 
 ORDER_VERSION = 1
 _ROUNDS = 8
@@ -46,6 +47,23 @@ def mix(position: int, weights: Sequence[int]) -> tuple[int, int]:
         else:
             position, weights, source = position - taken, weights[half:], source + half
     return source, position
+
+
+def mix_counts(samples: int, weights: Sequence[int]) -> list[int]:
+    """How many of the first `samples` positions of the mixture each source fills."""
+    if len(weights) == 1:
+        return [samples]
+    half = len(weights) // 2
+    taken = _first_half_count(samples, weights)
+    return mix_counts(taken, weights[:half]) + mix_counts(samples - taken, weights[half:])
+
+
+def whole_weights(amounts: Sequence[Fraction]) -> list[int]:
+    """The smallest whole numbers in the same proportions."""
+    total = sum(amounts)
+    shares = [amount / total for amount in amounts]
+    period = lcm(*(share.denominator for share in shares))
+    return [int(share * period) for share in shares]
 
 
 def _first_half_count(samples: int, weights: Sequence[int]) -> int:

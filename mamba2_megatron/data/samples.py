@@ -9,6 +9,7 @@ import torch
 from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.data.corpus import Corpus
 from mamba2_megatron.data.order import shuffle
+from mamba2_megatron.data.source import sample_count, sample_stride
 from mamba2_megatron.errors import UserError
 
 
@@ -16,22 +17,21 @@ from mamba2_megatron.errors import UserError
 class Batch:
     tokens: torch.Tensor  # (n, T + 1) int64: inputs are [:, :-1], targets [:, 1:]
     documents: torch.Tensor | None  # (n, T) int32: each input's document, from 0 in each row
+    sources: torch.Tensor | None = None  # (n,) int64: each row's index in data.train, in training
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Sample i is the T + 1 tokens from i * T on, so each token is a target once.
-
-    They are read in an endless order: every epoch is a new shuffle of all of them.
-    """
+    """Sample i is the T + 1 tokens from i * T on, so each token is a target once."""
 
     corpus: Corpus
     config: DataConfig
     vocab_size: int
-    shuffle_key: str = "fixed"
 
     def __post_init__(self) -> None:
-        name, tokenizer, config = self.corpus.name, self.corpus.tokenizer, self.config
+        name = self.corpus.name
+        tokenizer = self.corpus.tokenizer
+        config = self.config
         if self.corpus.token_count <= config.seq_len:
             raise UserError(
                 f"{name} has {self.corpus.token_count:,} tokens, too few for one sample of "
@@ -52,21 +52,17 @@ class Samples:
         self._check_ids(self.corpus.survey.lowest_id, self.corpus.survey.highest_id)
 
     def __len__(self) -> int:
-        return (self.corpus.token_count - self.config.seq_len - 1) // self._stride + 1
-
-    @property
-    def _stride(self) -> int:
-        """Ready-made samples of the right length are kept whole."""
-        seq_len = self.config.seq_len
-        return seq_len + 1 if self.corpus.row_length == seq_len + 1 else seq_len
+        return sample_count(self.corpus.token_count, self.corpus.row_length, self.config.seq_len)
 
     def read(self, positions: range) -> Batch:
-        return gather([(self, position) for position in positions], self.config)
+        """For validation: one shuffle for every seed, so that the first few stand for all."""
+        size = len(self)
+        samples = (shuffle(i % size, size, f"fixed/{i // size}") for i in positions)
+        return gather([(self, sample) for sample in samples], self.config)
 
-    def start_of(self, position: int) -> int:
-        """Where in the corpus the sample at `position` of the order begins."""
-        epoch, place = divmod(position, len(self))
-        return shuffle(place, len(self), f"{self.shuffle_key}/{epoch}") * self._stride
+    def start_of(self, sample: int) -> int:
+        """Where in the corpus a sample begins."""
+        return sample * sample_stride(self.corpus.row_length, self.config.seq_len)
 
     def tokens_from(self, start: int) -> np.ndarray:
         tokens = self.corpus.read(start, start + self.config.seq_len + 1)
@@ -101,12 +97,13 @@ class Samples:
 
 
 def gather(rows: Sequence[tuple[Samples, int]], config: DataConfig) -> Batch:
-    """The batch whose rows are each a source and a position in that source's order."""
-    n, T = len(rows), config.seq_len
+    """The batch whose rows are each a source and the number of one of its samples."""
+    n = len(rows)
+    T = config.seq_len
     tokens = np.empty((n, T + 1), np.int64)
     documents = np.empty((n, T), np.int32) if config.reset_at_documents else None
-    for row, (source, position) in enumerate(rows):
-        start = source.start_of(position)
+    for row, (source, sample) in enumerate(rows):
+        start = source.start_of(sample)
         tokens[row] = source.tokens_from(start)
         if documents is not None:
             documents[row] = source.documents_from(start, tokens[row, :-1])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from mamba2_megatron.data.history import Segment
 from mamba2_megatron.data.samples import Batch, Samples
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.parallel.mesh import Mesh
@@ -10,16 +11,17 @@ from mamba2_megatron.parallel.mesh import Mesh
 
 class Batches:
     def __init__(self, data: TrainingData, global_batch: int, mesh: Mesh) -> None:
-        self._data, self._global_batch = data, global_batch
-        self._rank, self._ranks = mesh.dp_rank, mesh.dp_size
+        self._data = data
+        self._global_batch = global_batch
+        self._rank = mesh.dp_rank
+        self._ranks = mesh.dp_size
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="batches")
-        self._ahead: dict[int, Future[Batch]] = {}
+        self._ahead: dict[tuple[Segment, int], Future[Batch]] = {}
 
-    def at(self, sample: int) -> Batch:
-        """The batch that starts at `sample`. The one after it is read while the device works."""
-        batch = (self._ahead.get(sample) or self._start_reading(sample)).result()
-        following = sample + self._global_batch
-        self._ahead = {following: self._start_reading(following)}
+    def at(self, segment: Segment, step: int) -> Batch:
+        """The batch of `step`. The one after it is read while the device works."""
+        batch = (self._ahead.get((segment, step)) or self._start_reading(segment, step)).result()
+        self._ahead = {(segment, step + 1): self._start_reading(segment, step + 1)}
         return batch
 
     def of_validation(self, source: Samples, samples: int) -> Iterator[Batch]:
@@ -27,8 +29,10 @@ class Batches:
         for start in range(0, samples, self._global_batch):
             yield source.read(self._share(start, min(self._global_batch, samples - start)))
 
-    def _start_reading(self, sample: int) -> Future[Batch]:
-        return self._thread.submit(self._data.read, self._share(sample, self._global_batch))
+    def _start_reading(self, segment: Segment, step: int) -> Future[Batch]:
+        samples = segment.samples_of(step)
+        share = self._share(samples.start, len(samples))
+        return self._thread.submit(self._data.read, share, segment.mixture)
 
     def _share(self, start: int, count: int) -> range:
         first, stop = (count * rank // self._ranks for rank in (self._rank, self._rank + 1))

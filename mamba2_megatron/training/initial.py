@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
+from mamba2_megatron.data.model_tokenizer import disagreement, inherit, saved_tokenizer
+from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.changes import is_allowed
 from mamba2_megatron.training.engine import Engine
@@ -36,18 +37,32 @@ def set_initial_weights(
     source: InitialWeights | None,
     config: Config,
     tokenizer: TokenizerRecord | None,
-) -> None:
+) -> TokenizerRecord | None:
+    """Return the run's tokenizer: that of the data, with the settings that the source's has."""
     if source is None:
         engine.load(lambda part: part.initial(config.train.seed))
-        return
-    origin, folder = config.train.init_from, source.tokenizer_folder
-    if tokenizer and folder and not is_allowed("data.tokenizer", config.run.allow_changes):
-        theirs = load_tokenizer(str(folder))
-        if theirs.fingerprint != tokenizer.fingerprint:
-            raise UserError(
-                f"train.init_from={origin} learnt the tokenizer {theirs.name}, and the data has "
-                f"{tokenizer.name}. Prepare the data with --tokenizer {folder}, or add "
-                "'run.allow_changes=[data.tokenizer]'."
-            )
+        return tokenizer
+    learnt = _tokenizer_of(source, config, tokenizer)
     engine.load(lambda part: source.read(part.name))
-    logger.info("Starting from the weights of %s.", origin)
+    logger.info("Starting from the weights of %s.", config.train.init_from)
+    return inherit(tokenizer, learnt, source.tokenizer_folder)
+
+
+def _tokenizer_of(
+    source: InitialWeights, config: Config, of_data: TokenizerRecord | None
+) -> TokenizerRecord | None:
+    folder = source.tokenizer_folder
+    may_differ = is_allowed("data.tokenizer", config.run.allow_changes)
+    consent = "'run.allow_changes=[data.tokenizer]'"
+    try:
+        learnt = saved_tokenizer(folder)
+    except UserError as error:
+        if may_differ:
+            return None
+        raise UserError(f"train.init_from: {error} To train without it, add {consent}.") from error
+    if learnt and of_data and not may_differ and (how := disagreement(learnt, of_data)):
+        raise UserError(
+            f"train.init_from={config.train.init_from} {how}. Prepare the data with "
+            f"--tokenizer {folder}, or add {consent}."
+        )
+    return learnt

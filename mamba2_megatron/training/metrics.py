@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from mamba2_megatron.checkpoint.files import replace_file
 
 logger = logging.getLogger(__name__)
 
+METRICS_FILE = "metrics.jsonl"
+
 Row = dict[str, Any]
 
 
 class MetricsFile:
     def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / "metrics.jsonl"
+        self._path = run_dir / METRICS_FILE
 
     def append(self, row: Row) -> None:
         # JSON has no NaN or infinity.
@@ -43,8 +46,22 @@ class MetricsFile:
         replace_file(self._path, b"".join(kept))
 
 
-def _step_of(line: bytes) -> float:
+def read_rows(run_dir: Path) -> Iterator[Row]:
+    """The whole rows of a run, which may be writing another even now."""
+    path = run_dir / METRICS_FILE
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(_parse, file))
+
+
+def _parse(line: bytes) -> Row | None:
     try:
-        return json.loads(line)["step"]
+        row = json.loads(line)
     except ValueError:  # a kill or a full disk cut it short
-        return math.inf
+        return None
+    return row if isinstance(row, dict) and "step" in row else None
+
+
+def _step_of(line: bytes) -> float:
+    row = _parse(line)
+    return row["step"] if row else math.inf

@@ -13,7 +13,7 @@ class Progress:
     """Checkpoints store these fields by name, so a new one needs a default."""
 
     step: int = 0  # steps taken, skipped ones included
-    samples: int = 0  # the place in the data: the next sample to read
+    samples: int = 0  # the run's number for the next sample to read
     tokens: int = 0
     updates: int = 0  # steps that changed the weights
     skips_in_a_row: int = 0

@@ -12,55 +12,96 @@ from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.checkpoint.reader import Checkpoint, first_good
 from mamba2_megatron.checkpoint.writer import CheckpointWriter
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.data.history import DataHistory
+from mamba2_megatron.data.model_tokenizer import inherit, saved_tokenizer
+from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.training_data import TrainingData
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.changes import check_changes
+from mamba2_megatron.training.data_order import new_history, resumed_history
 from mamba2_megatron.training.engine import Engine
+from mamba2_megatron.training.initial import InitialWeights, set_initial_weights
+from mamba2_megatron.training.order_file import write_order
 from mamba2_megatron.training.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 
 class TrainState:
-    """Every rank calls each method at the same point of the loop."""
+    """Every rank calls each method at the same point, starting with `resume` or else `begin`."""
+
+    history: DataHistory
 
     def __init__(
         self, config: Config, ranks: RankGroup, data: TrainingData, engine: Engine
     ) -> None:
         self.progress = Progress()
-        self._config, self._ranks, self._data, self._engine = config, ranks, data, engine
-        self._identity = data.identity()
+        self._config = config
+        self._ranks = ranks
+        self._data = data
+        self._engine = engine
+        self._settings = asdict(config)
         self._folder = CheckpointFolder(Path(config.run.dir))
         self._saved_at = time.monotonic()
         self._writer: CheckpointWriter | None = None
-        if config.checkpoint.every:
-            files = data.tokenizer.files() if data.tokenizer else {}
-            extras = {f"tokenizer/{name}": content for name, content in files.items()}
-            self._writer = CheckpointWriter(
-                self._folder, config.checkpoint, ranks, engine.tensors(), extras
-            )
 
     def resume(self) -> bool:
         """Load the newest good checkpoint, if there is any. A refusal changes nothing on disk."""
         if steps := self._saved_steps():
             checkpoint = self._first_good(steps)
-            check_changes(checkpoint.manifest, self._config, self._identity)
+            saved = checkpoint.manifest
+            check_changes(saved, self._config, self._data.identity())
+            self.history = resumed_history(self._config, self._data, saved)
+            # Only the first launch has to name it, and every checkpoint records it.
+            self._settings["train"]["init_from"] = saved.config["train"]["init_from"]
+            learnt = saved_tokenizer(checkpoint.tokenizer_folder)
+            self._open_writer(inherit(self._data.tokenizer, learnt))
             self._load(checkpoint, later_ones_are="damaged")
-            # Under a new length, the same place in the data has another sample number.
-            tokens_read = self.progress.samples * checkpoint.manifest.config["data"]["seq_len"]
-            self.progress.samples = -(-tokens_read // self._config.data.seq_len)
             logger.info("Resuming from %s.", checkpoint.path)
+        else:  # until start.py calls begin
+            self.history = new_history(self._config, self._data)
+            self._open_writer(self._data.tokenizer)
         if self._ranks.rank == 0:
             self._folder.tidy()
         return bool(steps)
 
+    def begin(self, source: InitialWeights | None) -> None:
+        """Start a new run, from the seed or from what `train.init_from` names."""
+        tokenizer = set_initial_weights(self._engine, source, self._config, self._data.tokenizer)
+        origin = source.manifest if isinstance(source, Checkpoint) else None
+        self.history = new_history(self._config, self._data, origin)
+        self._open_writer(tokenizer)
+        if self._config.guard.spike_factor:
+            self.save()  # so that an early spike has somewhere to roll back to
+
     def roll_back(self) -> None:
         """Return to well before the step just taken, but go on in the data from after it."""
         self.finish_saving()
-        spike, steps = self.progress, self._saved_steps()
-        latest = spike.step - self._config.guard.rollback_steps
-        early_enough = [step for step in steps if step <= latest] or steps[-1:]
-        self._load(self._first_good(early_enough), later_ones_are="rolled_back")
-        self.progress.samples, self.progress.rollbacks = spike.samples, spike.rollbacks + 1
+        spike_step = self.progress.step
+        steps = self._saved_steps()
+        latest = spike_step - self._config.guard.rollback_steps
+        checkpoint = self._first_good([step for step in steps if step <= latest] or steps[-1:])
+        self.history = self.history.rolled_back(spike_step, checkpoint.manifest.step)
+        self._load(checkpoint, later_ones_are="rolled_back")
+
+    def epochs(self) -> dict[str, float]:
+        """How many times the weights will have gone through each source by the last step."""
+        return self.history.current.mixture_after(self._config.train.steps).epochs()
+
+    def record_data_order(self) -> None:
+        """For `m2m inspect`. Call before the first step, and after a rollback."""
+        if self._ranks.rank == 0:
+            write_order(Path(self._config.run.dir), self.history)
+
+    def check_data_unchanged(self) -> None:
+        """Each node may have a copy of its own, so every rank looks, and all stop together."""
+        try:
+            self._data.check_unchanged()
+            fault = None
+        except UserError as error:
+            fault = str(error)
+        for found in filter(None, self._ranks.gather("data", fault)):
+            raise UserError(f"{found}\nStep {self.progress.step} was not saved.")
 
     def save_is_overdue(self) -> bool:
         """By this rank's clock."""
@@ -69,9 +110,13 @@ class TrainState:
 
     def save(self) -> None:
         if self._writer:
-            progress = self.progress
+            self.check_data_unchanged()
             manifest = Manifest(
-                progress.step, asdict(self._config), self._identity, asdict(progress)
+                step=self.progress.step,
+                config=self._settings,
+                data=self._data.identity(),
+                state=asdict(self.progress),
+                data_order=self.history.to_json(),
             )
             self._writer.save(manifest, self._engine.tensors())
             self._saved_at = time.monotonic()
@@ -84,17 +129,28 @@ class TrainState:
         if self._writer:
             self._writer.wait()
 
+    def _open_writer(self, tokenizer: TokenizerRecord | None) -> None:
+        if self._config.checkpoint.every:
+            files = tokenizer.files() if tokenizer else {}
+            extras = {f"tokenizer/{name}": content for name, content in files.items()}
+            self._writer = CheckpointWriter(
+                self._folder, self._config.checkpoint, self._ranks, self._engine.tensors(), extras
+            )
+
     def _saved_steps(self) -> list[int]:
         """As rank 0 sees them, for a network file system may show each node another listing."""
-        return self._ranks.gather("steps", self._folder.steps() if self._ranks.rank == 0 else None)[
-            0
-        ]
+        mine = self._folder.steps() if self._ranks.rank == 0 else None
+        return self._ranks.gather("steps", mine)[0]
 
     def _first_good(self, steps: list[int]) -> Checkpoint:
         return first_good([self._folder.of_step(step) for step in steps], self._ranks)
 
     def _load(self, checkpoint: Checkpoint, later_ones_are: str) -> None:
+        """The place in the data is not the checkpoint's, but that of `self.history`."""
+        segment = self.history.current
         self.progress = Progress(**checkpoint.manifest.state)
+        self.progress.samples = segment.samples_of(self.progress.step + 1).start
+        self.progress.rollbacks = segment.rollbacks
         self._engine.restore(checkpoint, self.progress.updates)
         self._ranks.gather("loaded", None)  # nothing moves while a rank may still be reading
         if self._ranks.rank == 0:

@@ -35,9 +35,13 @@ class Trainer:
     report: Report
 
     def run(self, stop_request: StopRequest) -> Exit:
-        config, runtime, state = self.config, self.runtime, self.state
+        config = self.config
+        runtime = self.runtime
+        state = self.state
         runtime.expect_io()  # the first step compiles
-        clock, stop = time.perf_counter(), False
+        state.record_data_order()
+        clock = time.perf_counter()
+        stop = False
         while state.progress.step < config.last_step and not stop:
             row = self._take_step()
             started, clock = clock, time.perf_counter()
@@ -45,6 +49,7 @@ class Trainer:
             runtime.expect_step()
 
             if self._is_spike(row):
+                self.report.step(row)
                 self._roll_back(row)
                 continue
             if self._validation_is_due():
@@ -59,6 +64,8 @@ class Trainer:
 
         runtime.expect_io()
         state.finish_saving()
+        if not config.checkpoint.every:  # or else each save has checked
+            state.check_data_unchanged()
         return self._outcome()
 
     def _take_step(self) -> Row:
@@ -67,12 +74,15 @@ class Trainer:
         lr = learning_rate(step, config.train.steps, config.optim)
         traced = step in config.run.profile_steps and self.runtime.rank == 0
         with trace(Path(config.run.dir), step) if traced else nullcontext():
-            loss, grad_norm, skipped = self.engine.step(self.batches.at(progress.samples), lr)
+            batch = self.batches.at(self.state.history.current, step)
+            result = self.engine.step(batch, lr)
 
-        progress.advance(config.train.global_batch, config.data.seq_len, loss, skipped)
-        row = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
+        progress.advance(
+            config.train.global_batch, config.data.seq_len, result.loss, result.skipped
+        )
+        row = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
         row |= {"samples": progress.samples, "tokens": progress.tokens}
-        return row | {"skipped": skipped, "rollbacks": progress.rollbacks}
+        return row | {"skipped": result.skipped, "rollbacks": progress.rollbacks}
 
     def _outcome(self) -> Exit:
         config, step = self.config, self.state.progress.step
@@ -142,3 +152,4 @@ class Trainer:
         step = self.state.progress.step
         logger.warning("%s. Rolled back to step %d, skipping the batches between.", rise, step)
         self.report.rewind(step)
+        self.state.record_data_order()
