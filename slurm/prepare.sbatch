@@ -30,6 +30,13 @@ if ((SLURM_ARRAY_TASK_MIN != 0 || SLURM_ARRAY_TASK_MAX + 1 != SLURM_ARRAY_TASK_C
     exit 2
 fi
 
+for argument in "$@"; do
+    if [[ $argument =~ ^--parts?(=|$) ]]; then
+        echo "The array sets --parts and --part. Leave out $argument, and give sbatch --array." >&2
+        exit 2
+    fi
+done
+
 exec srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${srun_options[@]}" "${container[@]}" \
     "$python" -m mamba2_megatron prepare \
     --parts "$SLURM_ARRAY_TASK_COUNT" --part "$SLURM_ARRAY_TASK_ID" "$@"

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help=".jsonl or .txt files (plain, .gz or .zst), .parquet files, folders of them, "
+        help=".jsonl, .json or .txt files (plain, .gz or .zst), .parquet files, folders of them, "
         "or a hub data set's owner/name",
     )
     add("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
@@ -45,6 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--txt-lines", action="store_true", help="a document is a line of a .txt file, not a file")
     add("--subset", metavar="NAME", help="the data set's configuration, if it has several")
     add("--split", metavar="NAME", help="the data set's split (default on the hub: train)")
+    add(
+        "--include-held-out",
+        action="store_true",
+        help="take files named like val, dev or test as training text, rather than refuse them",
+    )
+    add(
+        "--keep-special-tokens",
+        action="store_true",
+        help="chat markers and other special tokens in a text become those tokens, not characters",
+    )
     add("--end-token", metavar="TOKEN", help="ends each document (default: the tokenizer's own)")
     add("--skip-bad-rows", action="store_true", help="report a bad row and go on, rather than stop")
 
@@ -76,13 +86,20 @@ def run(args: argparse.Namespace) -> None:
             f"--output {args.output} is a folder. Give a prefix for the files' names, such as "
             f"{Path(args.output, 'corpus')}."
         )
+    if "://" in args.output:
+        raise UserError(f"--output {args.output} is a URL. Give a path on a mounted file system.")
     flags = {field.name: getattr(args, field.name) for field in fields(Options)}
     flags["output"] = as_prefix(args.output)
     options = Options(**flags)
-    for prefix, record in prepare(options).items():
+    prepared = prepare(options)
+    for prefix, record in prepared.records.items():
         print(f"{prefix}: {record.tokens:,} tokens in {record.documents:,} documents")
     overrides = [f"data.train={options.output}"]
+    verb = "train"
     if options.valid_share:
         overrides.append(f"data.valid={options.output}{VALID}")
-    when = "When all parts are done, train" if options.parts > 1 else "Train"
+    elif prepared.is_held_out:
+        overrides = [f"data.valid={options.output}"]
+        verb = "validate"
+    when = f"When all parts are done, {verb}" if options.parts > 1 else verb.capitalize()
     print(f"{when} with: {shlex.join(overrides)}")

@@ -51,10 +51,13 @@ class Corpus:
         parts: Sequence[Part],
         tokenizer: TokenizerRecord | None,
         digest: str | None = None,
+        end_token_marks_documents: bool = True,
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
         self.digest = digest  # of all its tokens, if `m2m prepare` recorded one
+        # False if the end token also occurs within documents, as after each turn of a chat.
+        self.end_token_marks_documents = end_token_marks_documents
         self.token_count = sum(part.token_count for part in parts)
         self.document_count = sum(part.document_count for part in parts)
         self.row_length = parts[0].row_length

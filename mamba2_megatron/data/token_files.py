@@ -8,14 +8,14 @@ PREFIX.part-00000-of-00030.idx and .bin ...   whole files, prepared by separate 
 import json
 import logging
 import re
-from dataclasses import asdict, dataclass
-from functools import lru_cache
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mamba2_megatron.data.checksums import digest_tokens, join_digests
 from mamba2_megatron.data.corpus import Corpus
 from mamba2_megatron.data.megatron_format import TokenFile
-from mamba2_megatron.data.tokenizer import TokenizerRecord
+from mamba2_megatron.data.tokenizer import TokenizerRecord, stored_tokenizer
 from mamba2_megatron.errors import UserError, with_retries
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,10 @@ class Record:
     tokens: int = 0
     documents: int = 0
     digest: str | None = None  # of all this part's tokens; format 1 has none
+    # How many bad_rows and empty_texts the job left out, and how many special_tokens,
+    # unknown_tokens and inner_end_tokens (which end no document) it met, in both shares together.
+    tally: dict[str, int] = field(default_factory=dict)
+    tokenizer_settings: dict[str, Any] | None = None  # the chat template and the like
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -97,12 +101,14 @@ def _open_corpus(prefix: Path) -> Corpus:
     if len({record and record.recipe for record in records}) > 1:
         raise UserError(
             f"The parts of {prefix} were prepared from different inputs or options, so text "
-            "may be missing or repeated. Give every job the same command but for --part."
+            "may be missing or repeated. Give every job the same release, and the same command "
+            "but for --part."
         )
-    tokenizer = _read_tokenizer(prefixes[0], records[0]) if records[0] else None
+    tokenizer = read_tokenizer(prefixes[0], records[0]) if records[0] else None
     digests = [(record.digest, record.tokens) for record in records if record and record.digest]
     digest = join_digests(digests) if len(digests) == len(records) else None
-    corpus = Corpus(str(prefix), files, tokenizer, digest)
+    has_inner_ends = any(record and record.tally.get("inner_end_tokens") for record in records)
+    corpus = Corpus(str(prefix), files, tokenizer, digest, not has_inner_ends)
     if digest:
         _check_tokens(corpus, prefixes)
     return corpus
@@ -173,21 +179,17 @@ def _open(prefix: Path, record: Record | None) -> TokenFile:
     return file
 
 
-def _read_tokenizer(prefix: Path, record: Record) -> TokenizerRecord:
+def read_tokenizer(prefix: Path, record: Record) -> TokenizerRecord:
     path = beside(prefix, TOKENIZER)
     content = path.read_bytes()
     try:
-        tokenizer = _one_copy(TokenizerRecord(record.tokenizer, record.end_token, content.decode()))
+        tokenizer = stored_tokenizer(
+            record.tokenizer, record.end_token, content.decode(), record.tokenizer_settings
+        )
         if tokenizer.vocab_size != record.vocab_size:
             raise ValueError(f"it has {tokenizer.vocab_size} ids, not {record.vocab_size}")
     except Exception as error:  # tokenizers raises plain Exception
         raise UserError(f"Cannot use {path}: {error}. Copy it with the token files.") from error
-    return tokenizer
-
-
-@lru_cache(maxsize=4)
-def _one_copy(tokenizer: TokenizerRecord) -> TokenizerRecord:
-    """The first equal record, so that a hundred sources do not load a hundred tokenizers."""
     return tokenizer
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 from tokenizers import Tokenizer
 
+from mamba2_megatron import locks
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.data.prepare import encode, job, rows
 from mamba2_megatron.data.token_files import open_corpus
@@ -69,7 +69,8 @@ def test_worker_processes_give_the_tokenizers_own_ids_in_order(inputs, tmp_path,
     oracle.no_truncation()
     oracle.no_padding()
     *documents, last = read_with_megatron(out)
-    assert documents == [[*oracle.encode(text, add_special_tokens=False).ids, 1] for text in TEXTS]
+    assert documents == [[*oracle.encode(text).ids, 1] for text in TEXTS]
+    assert documents[0][0] == oracle.token_to_id("<s>")
     assert last.index(1) == len(last) - 1
     assert oracle.decode(last) == mention
 
@@ -202,7 +203,8 @@ def test_files_of_different_preparations_are_told_apart(tmp_path):
 
 
 def test_a_second_job_on_one_output_is_refused(inputs, tmp_path):
-    with FileLock(tmp_path / "out.unfinished/lock"), pytest.raises(UserError, match="Another job"):
+    lock = locks.exclusive(write(tmp_path / "out.unfinished/lock", b""), "out", "")
+    with lock, pytest.raises(UserError, match="is in use by process"):
         prepare(tmp_path / "out", *inputs)
 
 

@@ -1,1 +1,1 @@
-"""From text to token files. `job` runs the stages: `inputs`, `rows`, `encode`, `output`."""
+"""From text to token files. `job` runs `inputs`, `rows`, `texts`, `encode`, `output`."""

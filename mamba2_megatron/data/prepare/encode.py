@@ -1,24 +1,31 @@
 """Turn blocks of rows into tokens, on a pool of worker processes."""
 
-import json
 import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
+from array import array
+from collections import Counter, deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
-from typing import Any
 
 import numpy as np
 
+from mamba2_megatron.data.prepare.long_texts import encode_in_pieces
 from mamba2_megatron.data.prepare.options import Options
-from mamba2_megatron.data.prepare.rows import Block, find_key
+from mamba2_megatron.data.prepare.rows import Block
+from mamba2_megatron.data.prepare.texts import BadRow, bad_row, read_texts
 from mamba2_megatron.data.tokenizer import BYTES, TokenizerRecord
 from mamba2_megatron.errors import UserError
+
+_ENCODE_WHOLE_BYTES = 1 << 21
+# What may wait for each worker.
+_WAITING_BLOCKS = 8
+_WAITING_CHARACTERS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Encoded:
     lengths: list[int]
     held_out: list[bool]
     bad_rows: list[str]  # a report for each
+    tally: Counter[str]  # see Record.tally
 
 
 @dataclass(frozen=True)
@@ -35,59 +43,70 @@ class Encoder:
     options: Options
 
     def __call__(self, block: Block) -> Encoded:
-        tokens: list[int] = []
+        tokens = array("i")
         lengths, held_out, bad_rows = [], [], []
-        for number, row in block.rows:
-            try:
-                text = self._text(row, block.input.kind)
-                data = text.encode()
-            except (ValueError, RecursionError) as error:
-                bad_rows.append(self._report(block, number, error))
+        empty_texts = special_tokens = 0
+        for number, text in read_texts(block, self.options):
+            if isinstance(text, BadRow):
+                bad_rows.append(text.report)
                 continue
-            if text:
-                ids = data if self.options.tokenizer == BYTES else self.tokenizer.encode(text)
-                tokens.extend(ids)
-                tokens.append(self.tokenizer.end_token)
-                lengths.append(len(ids) + 1)
-                held_out.append(self._is_held_out(data))
-        return Encoded(np.array(tokens, np.int32), lengths, held_out, bad_rows)
+            data = text.encode()
+            start = len(tokens)
+            try:
+                self._add_document(text, data, tokens)
+            except ValueError as error:
+                bad_rows.append(bad_row(block, number, error).report)
+                del tokens[start:]
+                continue
+            if len(tokens) == start:
+                empty_texts += 1
+                continue
+            lengths.append(len(tokens) - start)
+            held_out.append(self._is_held_out(data))
+            special_tokens += self.tokenizer.count_special_tokens(text)
 
-    def _text(self, row: Any, kind: str) -> str:
-        if kind != "parquet":
-            row.encode()  # fails on bytes that were not UTF-8
-            if "\0" in row:
-                raise ValueError("holds zero bytes, as UTF-16 does: save the file as UTF-8")
-            row = row.removeprefix("\ufeff")  # left inside when files are concatenated
-            if not row.strip():
-                return ""
-        if kind == "txt":
-            return row.removesuffix("\n") if self.options.txt_lines else row
-        if kind == "jsonl":
-            fields = json.loads(row)
-            if not isinstance(fields, dict):
-                raise ValueError('is no JSON object: write one {"text": ...} on each line')
-            row = fields[find_key(fields, self.options.text_key)]
-        if not isinstance(row, str):
-            raise ValueError(f'has {row!r:.40} as its "{self.options.text_key}", which is not text')
-        return row
+        ids = np.frombuffer(tokens, np.intc)
+        tally = Counter(
+            bad_rows=len(bad_rows),
+            empty_texts=empty_texts,
+            special_tokens=special_tokens,
+            unknown_tokens=self._count_unknown(ids, len(lengths)),
+            inner_end_tokens=int(np.count_nonzero(ids == self.tokenizer.end_token)) - len(lengths),
+        )
+        return Encoded(ids, lengths, held_out, bad_rows, tally)
+
+    def _add_document(self, text: str, data: bytes, tokens: array) -> None:
+        """Append the start token if the tokenizer has one, the text's ids and the end token."""
+        if not text:
+            return
+        tokenizer, start = self.tokenizer, len(tokens)
+        keep = tokenizer.special_tokens if self.options.keep_special_tokens else ()
+        if self.options.tokenizer == BYTES and not keep:
+            tokens.frombytes(np.frombuffer(data, np.uint8).astype(np.intc).view(np.uint8).data)
+        elif len(data) <= _ENCODE_WHOLE_BYTES:
+            tokens.fromlist(tokenizer.encode_with_start(text, keep))
+        else:
+            first = partial(tokenizer.encode_with_start, keep=keep)
+            for ids in encode_in_pieces(text, first, partial(tokenizer.encode, keep=keep)):
+                tokens.fromlist(ids)
+        has_text = len(tokens) > start + len(tokenizer.start_tokens)
+        if not (keep and has_text and tokens[-1] == tokenizer.end_token):  # unless it spells one
+            tokens.append(tokenizer.end_token)
+
+    def _count_unknown(self, ids: np.ndarray, documents: int) -> int:
+        unknown = self.tokenizer.unknown_token
+        if unknown is None:
+            return 0
+        # Some tokenizers use one token for the unknown, the start and the end.
+        around = [*self.tokenizer.start_tokens, self.tokenizer.end_token].count(unknown)
+        return int(np.count_nonzero(ids == unknown)) - around * documents
 
     def _is_held_out(self, data: bytes) -> bool:
         """By content, so that copies of a text fall on one side, however the work is split."""
+        if not self.options.valid_share:
+            return False
         digest = blake2b(data, digest_size=8).digest()
         return int.from_bytes(digest, "little") < self.options.valid_share * 2**64
-
-    def _report(self, block: Block, number: int, error: Exception) -> str:
-        problem = str(error)
-        if isinstance(error, UnicodeError):
-            problem = "is not valid Unicode text: save it as UTF-8"
-        elif isinstance(error, json.JSONDecodeError):
-            where = f"{error.msg}, column {error.pos + 1}"
-            problem = f"is not one whole JSON object, as each line must be ({where})"
-        if block.input.kind == "txt" and not self.options.txt_lines:
-            before = error.object[: error.start] if isinstance(error, UnicodeEncodeError) else ""
-            number = block.first_line + before.count("\n")
-        unit = "row" if block.input.kind == "parquet" else "line"
-        return f"{block.input.location}, {unit} {number} {problem}."
 
 
 def encode_in_parallel(
@@ -99,11 +118,14 @@ def encode_in_parallel(
         workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,)
     )
     waiting: deque[tuple[Block, Future[Encoded]]] = deque()
+    size = 0
     try:
         for block in blocks:
             waiting.append((block, pool.submit(_encode, block)))
-            if len(waiting) > 8 * workers:
+            size += block.size
+            while len(waiting) > workers * _WAITING_BLOCKS or size > workers * _WAITING_CHARACTERS:
                 oldest, result = waiting.popleft()
+                size -= oldest.size
                 yield oldest, result.result()
         for block, result in waiting:
             yield block, result.result()

@@ -1,21 +1,19 @@
 """Which files the names on the command line stand for, and which of them are this job's."""
 
 import glob
-import re
+import os
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import fsspec
 
+from mamba2_megatron.data.prepare import folders, held_out
+from mamba2_megatron.data.prepare.folders import FORMAT
 from mamba2_megatron.data.prepare.options import Options
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.data.prepare.report import list_passed_over, say
+from mamba2_megatron.errors import UserError, is_transient
 from mamba2_megatron.hub import HUB_NAME
-
-_FORMAT = re.compile(r"\.(?:(jsonl|ndjson|json|txt)(?:\.(gz|zst))?|(parquet))$", re.IGNORECASE)
-# In a folder these are refused by name, as passing over them would lose part of the corpus.
-_UNREADABLE = re.compile(r"\.(jsonl|ndjson|json|txt)\.(zstd|xz|bz2|lz4)$", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(^|/)(val|valid|validation|test)[-./]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,31 @@ class Input:
 
 
 def find_inputs(options: Options) -> list[Input]:
+    """All that the command names. Whatever it passes over on the way, it lists."""
     locations = [location for name in options.inputs for location in _expand(name, options)]
-    real = Counter(where if "://" in where else Path(where).resolve() for where in locations)
+    real = Counter(where if "://" in where else os.path.realpath(where) for where in locations)
     if twice := [where for where, count in real.items() if count > 1]:
         raise UserError(f"{twice[0]} is among the inputs twice. Name it once.")
-    return [_describe(location) for location in locations]
+    inputs = [describe(location) for location in locations]
+
+    kinds = {input.kind for input in inputs}
+    if options.txt_lines and "txt" not in kinds:
+        raise UserError("--txt-lines is for .txt files, and no input is one. Leave it out.")
+    if options.text_key != Options.text_key and kinds == {"txt"}:
+        raise UserError(
+            "--text-key names a field, and .txt files have none. Leave it out, or if their lines "
+            "are JSON, rename them to .jsonl."
+        )
+    return inputs
+
+
+def are_held_out(inputs: list[Input], options: Options) -> bool:
+    """Whether they are for validation and not for training. A mixture of both is refused."""
+    if options.include_held_out:
+        return False
+    if held_out.looks_held_out(options.split or ""):
+        return True
+    return held_out.refuse_mixture([input.location for input in inputs])
 
 
 def share_of(inputs: list[Input], part: int, parts: int) -> list[Input]:
@@ -49,53 +67,74 @@ def share_of(inputs: list[Input], part: int, parts: int) -> list[Input]:
 
 
 def _expand(name: str, options: Options) -> list[str]:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for ~notes.txt)
     if path.is_dir():
         if options.split or options.subset:
-            return _data_set_files(str(path.resolve()), options)
-        return _folder_files(path)
-    pattern = glob.escape(str(path)) if path.exists() else str(path)
-    if matches := sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207 (may be absolute)
+            return _local_split_files(path.resolve(), options)
+        return _folder_files(path, options)
+    if matches := folders.matches(glob.escape(str(path)) if os.path.lexists(path) else str(path)):
         if options.split or options.subset:
             raise UserError(
                 f"--split and --subset choose among a data set's files, and {name} would be read "
                 "whole. Name the data set's folder, or leave them out."
             )
-        return matches
+        return [
+            location
+            for match in matches
+            for location in (_folder_files(match, options) if match.is_dir() else [str(match)])
+        ]
     # What looks like a mistyped path is not sent to the hub.
-    if HUB_NAME.fullmatch(name) and not _FORMAT.search(name) and not path.parent.exists():
-        return _data_set_files(name, options)
+    if HUB_NAME.fullmatch(name) and not FORMAT.search(name) and not path.parent.exists():
+        return _split_files(name, options)[0]
     raise UserError(f"{name} does not exist. Give files, folders or a hub data set's owner/name.")
 
 
-def _folder_files(folder: Path) -> list[str]:
-    # Unlike Path.rglob, this follows links to folders, and passes over hidden names.
-    found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
-    names = sorted(
-        name
-        for name in found
-        if (_FORMAT.search(name) or _UNREADABLE.search(name))
-        # Beside data, a plain .json file is nearly always metadata.
-        and not name.lower().endswith(".json")
-        and not (folder / name).is_dir()
-    )
-    if not names:
-        raise UserError(f"{folder} holds no .jsonl, .txt or .parquet files. Name the files.")
-    if held_out := next(filter(_HELD_OUT.search, names), None):
-        raise UserError(
-            f"{folder} holds {held_out}, which looks held out from training. Choose with "
-            "--split train, or name the files that you want."
-        )
-    return [str(folder / name) for name in names]
+def _folder_files(folder: Path, options: Options) -> list[str]:
+    listing = folders.walk(folder)
+    files = _data_among(listing.files, listing.passed_over, options)
+    if not files:
+        raise UserError(f"{folder} holds no .jsonl, .json, .txt or .parquet files of text.")
+    # Who names a folder may not know what is in it, so held-out files are refused even if alone.
+    asked_for = options.include_held_out or held_out.looks_held_out(folder.resolve().name)
+    names = [os.path.relpath(file, folder) for file in files]
+    if not asked_for and all(held_out.which_are_held_out(names)):
+        raise held_out.refusal(files)
+    return files
 
 
-def _data_set_files(name: str, options: Options) -> list[str]:
-    """`datasets` knows which files make up a subset and a split. We read them, to count lines."""
+def _local_split_files(folder: Path, options: Options) -> list[str]:
+    chosen, in_any_split = _split_files(str(folder), options)
+    listing = folders.walk(folder)
+    # `datasets` keeps only the commonest format, and only the names that its patterns know.
+    for path in listing.files:
+        if str(path) not in in_any_split:
+            reason = folders.reason_to_pass_over(path, options)
+            listing.passed_over[path] = reason or "data, but in no split that `datasets` lists"
+    files = _data_among([Path(name) for name in chosen], listing.passed_over, options)
+    if not files:
+        raise UserError(f"That split of {folder} holds no files of text. Name the files.")
+    return files
+
+
+def _data_among(paths: list[Path], passed_over: dict[Path, str], options: Options) -> list[str]:
+    """The files of data. The others are listed, together with `passed_over`."""
+    reasons = {path: folders.reason_to_pass_over(path, options) for path in paths}
+    list_passed_over(passed_over | {path: reason for path, reason in reasons.items() if reason})
+    return [str(path) for path, reason in reasons.items() if reason is None]
+
+
+def _split_files(name: str, options: Options) -> tuple[list[str], set[str]]:
+    """The files of the chosen split, and those of all splits.
+
+    `datasets` knows which files make up a subset and a split. We read them, to count lines.
+    """
     from datasets import load_dataset_builder
 
     try:
         splits = load_dataset_builder(name, options.subset).config.data_files
     except Exception as error:  # the errors of datasets and the hub share no base class
+        if is_transient(error):
+            raise
         raise UserError(
             f"Cannot open the data set {name}: {error}\nCheck its name and --subset, "
             "or download its files and name those."
@@ -104,22 +143,33 @@ def _data_set_files(name: str, options: Options) -> list[str]:
     if split not in splits:
         known = ", ".join(map(str, splits))
         raise UserError(f"{name} has no split {split}. Give --split one of: {known}.")
-    return list(splits[split])
+    if others := [str(other) for other in splits if other != split]:
+        say(f"Passed over: the other splits of {name} ({', '.join(others)})")
+    return list(splits[split]), {file for files in splits.values() for file in files}
 
 
-def _describe(location: str) -> Input:
-    match = _FORMAT.search(location)
+def describe(location: str) -> Input:
+    match = FORMAT.search(location)
     if not match:
         raise UserError(
-            f"Cannot tell the format of {location}. Inputs end in .jsonl or .txt (either may be "
-            "followed by .gz or .zst), or in .parquet."
+            f"Cannot tell the format of {location}. Inputs end in .jsonl, .json or .txt (each may "
+            "be followed by .gz or .zst), or in .parquet. Rename or convert it, or leave it out "
+            "by naming the other files."
         )
+    is_local = "://" not in location
+    if is_local and not Path(location).is_file():
+        raise UserError(f"{location} is a broken link, a pipe or a device. Give a file.")
     kind = (match[1] or match[3]).lower()
+    compression = {"gz": "gzip", "zst": "zstd"}.get((match[2] or "").lower())
     info = file_system(location).info(location)
+    if info["size"] == 0 and (compression or kind == "parquet"):
+        raise UserError(
+            f"Cannot read {location}: it has 0 bytes, so it was cut short. Get it again."
+        )
     return Input(
-        location if "://" in location else str(Path(location).absolute()),
+        str(Path(location).absolute()) if is_local else location,
         kind if kind in ("txt", "parquet") else "jsonl",
-        {"gz": "gzip", "zst": "zstd"}.get((match[2] or "").lower()),
+        compression,
         info["size"],
         info.get("mtime", info.get("blob_id")),
     )

@@ -3,46 +3,55 @@
 import hashlib
 import json
 import shutil
-import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-from tqdm import tqdm
-
+from mamba2_megatron import locks
 from mamba2_megatron.data import token_files
 from mamba2_megatron.data.prepare.encode import Encoder, encode_in_parallel
-from mamba2_megatron.data.prepare.inputs import find_inputs, share_of
+from mamba2_megatron.data.prepare.inputs import are_held_out, find_inputs, share_of
 from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.data.prepare.output import Bookmark, Output
+from mamba2_megatron.data.prepare.report import progress_bar, say, say_tally
 from mamba2_megatron.data.prepare.rows import read_blocks
 from mamba2_megatron.data.token_files import BIN, INDEX, UNFINISHED, VALID, Record, beside
 from mamba2_megatron.data.tokenizer import load_tokenizer
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError, is_transient, with_retries
 
 _SEGMENT_DOCUMENTS = 200_000
 
 
-def prepare(options: Options) -> dict[Path, Record]:
-    """Write the token files, and return the prefix and record of each."""
+@dataclass(frozen=True)
+class Prepared:
+    records: dict[Path, Record]  # by prefix
+    is_held_out: bool  # the inputs' names say that they are not for training
+
+
+def prepare(options: Options) -> Prepared:
+    """Write the token files."""
     try:
-        return _Job(options).run()
+        job = with_retries(lambda: PrepareJob(options), "find the inputs")
+        records = job.run()
     except OSError as error:
-        raise UserError(
+        raise (TransientError if is_transient(error) else UserError)(
             f"Cannot prepare {options.output}: {error}. Once that is mended, the same command "
             "resumes."
         ) from error
+    say_tally(records[job.train].tally, options.keep_special_tokens)
+    return Prepared(records, job.is_held_out)
 
 
-class _Job:
+class PrepareJob:
     def __init__(self, options: Options) -> None:
         self.options = options
         part, parts = options.part or 0, options.parts
         everything = find_inputs(options)
+        self.is_held_out = are_held_out(everything, options)
         self.inputs = share_of(everything, part, parts)
         self.tokenizer = load_tokenizer(options.tokenizer, options.end_token)
 
@@ -53,12 +62,9 @@ class _Job:
         self.output = Output(self.folder, self.train, self.valid, self.tokenizer)
 
         self.settings = _digest(
-            self.tokenizer.definition,
-            self.tokenizer.end_token,
-            options.text_key,
-            options.txt_lines,
-            options.valid_share,
+            self._basic_settings(self.tokenizer.definition), options.keep_special_tokens
         )
+        self.names_and_sizes = [(Path(input.location).name, input.size) for input in everything]
         # The state of the inputs up to each one: work on them holds while that is unchanged.
         self.stamps, stamp = [], ""
         for input in self.inputs:
@@ -68,34 +74,36 @@ class _Job:
             tokenizer=self.tokenizer.name,
             end_token=self.tokenizer.end_token,
             vocab_size=self.tokenizer.vocab_size,
-            recipe=_digest(self.settings, [(Path(i.location).name, i.size) for i in everything]),
+            recipe=_digest(self.settings, self.tokenizer.settings(), self.names_and_sizes),
             inputs=stamp,
+            tokenizer_settings=self.tokenizer.settings(),
         )
 
     def run(self) -> dict[Path, Record]:
         with self._working_folder():
-            self.output.publish()
-            if finished := self._check_existing_files():
-                _say("These inputs are prepared already.")
-                return finished
-            with closing(self.output):
-                bad_rows = self._tokenise(self.output.resume(self._still_holds))
-            records = {
-                prefix: self.output.join(side, self.record) for side, prefix in self.sides.items()
-            }
-            self._check_not_empty(records)
-            self.output.make_ready(replacing=self._superseded())
-            self.output.publish()
-        if bad_rows:
-            _say(f"Bad rows skipped: {bad_rows:,}")
+            # After a transient fault it resumes from what was saved, as a new command would.
+            return with_retries(self._resume_and_finish, f"prepare {self.train}")
+
+    def _resume_and_finish(self) -> dict[Path, Record]:
+        self.output.publish()
+        if finished := self._check_existing_files():
+            say("These inputs are prepared already.")
+            return finished
+        with closing(self.output):
+            tally = self._tokenise(self.output.resume(self._still_holds))
+        record = replace(self.record, tally=dict(sorted(tally.items())))
+        records = {prefix: self.output.join(side, record) for side, prefix in self.sides.items()}
+        self._check_not_empty(records)
+        self.output.make_ready(replacing=self._superseded())
+        self.output.publish()
         return records
 
-    def _tokenise(self, resumed: Bookmark | None) -> int:
-        """Returns the number of bad rows."""
-        mark = resumed or Bookmark(self.settings, self.stamps[0], input=0, next_row=1, bad_rows=0)
+    def _tokenise(self, resumed: Bookmark | None) -> Counter[str]:
+        mark = resumed or Bookmark(self.settings, self.stamps[0], input=0, next_row=1, tally={})
         if resumed:
-            _say(f"Resuming at row {mark.next_row:,} of {self.inputs[mark.input].location}")
-        first, first_row, bad_rows = mark.input, mark.next_row, mark.bad_rows
+            say(f"Resuming at row {mark.next_row:,} of {self.inputs[mark.input].location}")
+        first, first_row = mark.input, mark.next_row
+        tally = Counter(mark.tally)
         blocks = (
             block
             for i, input in enumerate(self.inputs[first:])
@@ -105,17 +113,17 @@ class _Job:
         bytes_before = [0, *accumulate(input.size for input in self.inputs)]
         results = encode_in_parallel(blocks, Encoder(self.tokenizer, self.options))
         saved_at = time.monotonic()
-        with closing(results), _progress_bar(bytes_before[first], bytes_before[-1]) as bar:
+        with closing(results), progress_bar(bytes_before[first], bytes_before[-1]) as bar:
             for block, encoded in results:
                 for report in encoded.bad_rows:
                     if not self.options.skip_bad_rows:
                         raise UserError(f"{report} Mend it, or leave it out with --skip-bad-rows.")
-                    _say(f"Skipped: {report}")
-                bad_rows += len(encoded.bad_rows)
+                    say(f"Skipped: {report}")
+                tally += encoded.tally
                 self.output.add(encoded)
 
                 i = numbers[block.input]
-                mark = Bookmark(self.settings, self.stamps[i], i, block.next_row, bad_rows)
+                mark = Bookmark(self.settings, self.stamps[i], i, block.next_row, dict(tally))
                 overdue = time.monotonic() - saved_at >= self.options.save_every
                 if overdue or self.output.unsaved_documents >= _SEGMENT_DOCUMENTS:
                     self.output.save(mark)
@@ -123,13 +131,34 @@ class _Job:
                 bar.update(bytes_before[i] + block.bytes_read - bar.n)
             bar.update(bytes_before[-1] - bar.n)
         self.output.save(mark)
-        return bad_rows
+        return tally
+
+    def _basic_settings(self, definition: str) -> str:
+        """A digest of the tokenizer and of those options that a record of format 1 covers."""
+        options = self.options
+        return _digest(
+            definition,
+            self.tokenizer.end_token,
+            options.text_key,
+            options.txt_lines,
+            options.valid_share,
+        )
+
+    def _would_write(self, prefix: Path, record: Record) -> bool:
+        """Whether the finished files at `prefix` come from this command."""
+        recipe = self.record.recipe
+        if record.format_version == 1 and not self.options.keep_special_tokens:
+            stored, ours = token_files.read_tokenizer(prefix, record), self.tokenizer
+            if (stored.fingerprint, stored.start_tokens) == (ours.fingerprint, ours.start_tokens):
+                recipe = _digest(self._basic_settings(stored.definition), self.names_and_sizes)
+        return (record.recipe, record.inputs) == (recipe, self.record.inputs)
 
     def _still_holds(self, mark: Bookmark) -> bool:
         if mark.settings != self.settings and not self.options.overwrite:
             raise UserError(
-                f"{self.folder} holds unfinished work with another tokenizer or other options. "
-                "Repeat that command to resume it, or start again with --overwrite."
+                f"{self.folder} holds unfinished work with another tokenizer, other options or "
+                "another release. Repeat that command to resume it, or start again with "
+                "--overwrite."
             )
         stamp = self.stamps[mark.input] if mark.input < len(self.stamps) else None
         return (mark.settings, mark.inputs) == (self.settings, stamp)
@@ -149,7 +178,7 @@ class _Job:
         finished = {}
         for prefix in self.sides.values():
             record = token_files.read_record(prefix)
-            if not record or replace(record, tokens=0, documents=0, digest=None) != self.record:
+            if not record or not self._would_write(prefix, record):
                 raise UserError(
                     f"{existing} exists, from other inputs or options. Choose another --output, "
                     "or replace it with --overwrite."
@@ -179,6 +208,7 @@ class _Job:
         if self.options.parts > 1 or all(counts):
             return
         self.output.discard()
+        say_tally(records[self.train].tally, self.options.keep_special_tokens)
         if not any(counts):
             raise UserError("The inputs hold no text. Check them and --text-key.")
         raise UserError(
@@ -191,32 +221,14 @@ class _Job:
     def _working_folder(self) -> Iterator[None]:
         """Hold the folder against other jobs. It stays behind only if there is work to resume."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / "lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(
-                f"Another job is writing {self.train}. Wait for it, or give each its own --part."
-            ) from None
-        try:
-            yield
-        finally:
-            if not self.output.holds_work():
-                # On NFS the open lock file can keep the folder, which does no harm.
-                shutil.rmtree(self.folder, ignore_errors=True)
-            lock.release()
-
-
-def _progress_bar(done: int, total: int) -> tqdm:
-    seconds = 0.2 if sys.stderr.isatty() else 30  # a batch job's log gets a few lines
-    return tqdm(
-        desc="Tokenising", initial=done, total=total, unit="B", unit_scale=True,
-        mininterval=seconds, maxinterval=2 * seconds,
-    )  # fmt: skip
-
-
-def _say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+        advice = "Wait for it, or give each job its own --part."
+        with locks.exclusive(self.folder / "lock", str(self.train), advice):
+            try:
+                yield
+            finally:
+                if not self.output.holds_work():
+                    # On NFS the open lock file can keep the folder, which does no harm.
+                    shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _digest(*values: object) -> str:

@@ -46,7 +46,7 @@ class Bookmark:
     inputs: str
     input: int
     next_row: int
-    bad_rows: int
+    tally: dict[str, int]  # see Record.tally
 
 
 class Output:
@@ -61,8 +61,9 @@ class Output:
     def resume(self, still_holds: Callable[[Bookmark], bool]) -> Bookmark | None:
         """Keep the segments up to the first whose bookmark no longer holds; return the last."""
         last = None
+        self._segment = self.unsaved_documents = 0
         while (path := self._bookmark_path(self._segment)).exists():
-            bookmark = Bookmark(**json.loads(path.read_bytes()))
+            bookmark = _read_bookmark(path)
             if not still_holds(bookmark):
                 break
             last = bookmark
@@ -106,7 +107,8 @@ class Output:
         self.unsaved_documents = 0
 
     def close(self) -> None:
-        for builder in self._builders.values():
+        builders, self._builders = self._builders, {}
+        for builder in builders.values():
             builder.data_file.close()
 
     def join(self, side: str, record: Record) -> Record:
@@ -174,6 +176,13 @@ class Output:
 
         path = beside(self._segment_prefix(self._segment, side), BIN)
         return IndexedDatasetBuilder(str(path), DType.optimal_dtype(self._tokenizer.vocab_size))
+
+
+def _read_bookmark(path: Path) -> Bookmark:
+    try:
+        return Bookmark(**json.loads(path.read_bytes()))
+    except (ValueError, TypeError):  # damaged, or another release's: it fits no command
+        return Bookmark(settings="", inputs="", input=0, next_row=1, tally={})
 
 
 def _write_checksums(prefix: Path) -> str:
