@@ -21,10 +21,10 @@ HEARTBEAT_SECONDS = 5.0
 POLL_SECONDS = 0.5
 
 
-def try_lock(file: IO, *, shared: bool = False) -> bool:
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
     """False if another holds it. On NFS, only a file that is open for writing locks exclusively."""
     try:
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -38,7 +38,7 @@ def exclusive(path: Path, what: str, advice: str, patience: float = 300) -> Iter
     died is waited for, and after `patience` seconds it is a TransientError.
     """
     with path.open("a+") as file:
-        if not try_lock(file):
+        if not try_lock(file.fileno()):
             _wait_for_dead_holder(file, path, what, advice, patience)
         file.truncate(0)
         file.write(_this_process())
@@ -63,7 +63,7 @@ def _wait_for_dead_holder(file: IO, path: Path, what: str, advice: str, patience
         raise in_use
     logger.warning("%s is locked by %s. Waiting to see whether that has ended.", what, holder)
     deadline = time.monotonic() + patience
-    while not try_lock(file):
+    while not try_lock(file.fileno()):
         if _read_holder(path)[1] != last_beat and not ending:
             raise in_use
         if time.monotonic() > deadline:

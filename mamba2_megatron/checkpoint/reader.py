@@ -1,29 +1,38 @@
 """Finding a checkpoint that can be trusted, and reading from it."""
 
 import logging
+import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
 
 from mamba2_megatron.checkpoint.files import find_fault
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.checkpoint.holding import Hold
 from mamba2_megatron.checkpoint.manifest import MANIFEST_SUM, DamagedCheckpoint, Manifest
 from mamba2_megatron.checkpoint.rank_group import ALONE, RankGroup
 from mamba2_megatron.checkpoint.shards import ShardedTensors
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import Result, TransientError, UserError, with_retries
 
 logger = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """One checkpoint folder. Tensors stay on disk until asked for. See `open_checkpoint`."""
+    """One checkpoint folder. Tensors stay on disk until asked for. See `open_checkpoint`.
 
-    def __init__(self, path: Path) -> None:
+    With `hold`, the weights stay readable while this object lives, whatever the run does.
+    """
+
+    def __init__(self, path: Path, *, hold: bool = False) -> None:
         self.path = path
+        self._hold = Hold(path) if hold else None
         self.manifest = Manifest.read(path)
+        if self._hold:
+            self._hold.keep_open(self._names("model-"))
 
     @property
     def model_config(self) -> ModelConfig:
@@ -32,7 +41,7 @@ class Checkpoint:
     @property
     def tokenizer_folder(self) -> Path | None:
         """A Hugging Face tokenizer, if the token files named theirs."""
-        return self.path / "tokenizer" if self._paths("tokenizer/") else None
+        return self.path / "tokenizer" if self._names("tokenizer/") else None
 
     @cached_property
     def weights(self) -> ShardedTensors:
@@ -46,39 +55,64 @@ class Checkpoint:
         """One whole weight, in fp32 on the CPU. `weights.shapes` lists them."""
         return self.weights.read(name)
 
-    def verify(self, ranks: RankGroup = ALONE, *, with_optimizer: bool = True) -> None:
-        """Check every byte of this rank's share of the files."""
+    def verify(self, share: int = 0, shares: int = 1, *, with_optimizer: bool = True) -> None:
+        """Check every byte of the files, or of one share of them."""
         files = self.manifest.files
         names = [name for name in files if with_optimizer or not name.startswith("optimizer-")]
-        share = sorted(names)[ranks.rank :: ranks.size]
+        names = sorted(names)[share::shares]
         with ThreadPoolExecutor(4) as pool:
-            for fault in pool.map(lambda name: find_fault(self.path, name, files[name]), share):
+            for fault in pool.map(lambda name: find_fault(self.path, name, files[name]), names):
                 if fault:
                     raise DamagedCheckpoint(self.path, fault)
 
-    def _paths(self, prefix: str) -> list[Path]:
-        return [self.path / name for name in self.manifest.files if name.startswith(prefix)]
+    def _names(self, prefix: str) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(prefix)]
+
+    def _paths(self, prefix: str) -> list[os.PathLike[str]]:
+        names = self._names(prefix)
+        return [self._hold.file(name) if self._hold else self.path / name for name in names]
 
 
 def open_checkpoint(source: str | Path, ranks: RankGroup = ALONE) -> Checkpoint:
     """The checkpoint `source`, or a run folder's newest good one, with its weights verified.
 
-    This changes nothing on disk.
+    This changes nothing on disk. Retention passes over the checkpoint while the result lives.
     """
-    # By rank 0's listing, since the run may be saving another even now.
-    paths = ranks.gather("candidates", [str(path) for path in _candidates(source)])[0]
-    return first_good([Path(path) for path in paths], ranks, with_optimizer=False)
+    choose = partial(first_good, ranks=ranks, with_optimizer=False, hold=True)
+    return _from_candidates(source, ranks, choose)
 
 
 def saved_model_config(source: str | Path) -> ModelConfig:
     """The architecture that `open_checkpoint` will find, without reading any weights."""
-    *newer, oldest = _candidates(source)
+    return _from_candidates(source, ALONE, _first_model_config)
+
+
+def _first_model_config(paths: list[Path]) -> ModelConfig:
+    *newer, oldest = paths
     for path in newer:
         try:
             return Checkpoint(path).model_config
         except DamagedCheckpoint:
             continue  # named when the checkpoint is opened
     return Checkpoint(oldest).model_config
+
+
+def _from_candidates(
+    source: str | Path, ranks: RankGroup, choose: Callable[[list[Path]], Result]
+) -> Result:
+    """A live run may replace the checkpoints just after they were listed. Then this lists again."""
+
+    def listing() -> list[Path]:  # rank 0's, so that all ranks choose from the same
+        names = ranks.gather("candidates", [str(path) for path in _candidates(source)])[0]
+        return [Path(name) for name in names]
+
+    paths = listing()
+    while True:
+        try:
+            return choose(paths)
+        except UserError:
+            if paths == (paths := listing()):
+                raise
 
 
 def is_run_or_checkpoint(source: str | Path) -> bool:
@@ -89,18 +123,34 @@ def is_run_or_checkpoint(source: str | Path) -> bool:
     )
 
 
-def first_good(paths: list[Path], ranks: RankGroup, *, with_optimizer: bool = True) -> Checkpoint:
+def first_good(
+    paths: list[Path], ranks: RankGroup, *, with_optimizer: bool = True, hold: bool = False
+) -> Checkpoint:
     """The same one on every rank."""
+
+    def verified(path: Path, share: int) -> Checkpoint:
+        checkpoint = Checkpoint(path, hold=hold)
+        checkpoint.verify(share, ranks.size, with_optimizer=with_optimizer)
+        return checkpoint
+
+    def examine(path: Path, share: int) -> tuple[Checkpoint | None, list[str | None]]:
+        """This rank's checkpoint if it seems sound, and the damage that each rank finds."""
+        checkpoint, damage = None, None
+        try:
+            checkpoint = with_retries(partial(verified, path, share), f"read {path}")
+        except DamagedCheckpoint as error:
+            damage = str(error)
+        return checkpoint, ranks.gather("verify", damage)
+
     faults: list[str] = []
     for path in paths:
-        mine = None
-        try:
-            checkpoint = Checkpoint(path)
-            checkpoint.verify(ranks, with_optimizer=with_optimizer)
-        except DamagedCheckpoint as error:
-            mine = str(error)
-        if found := [fault for fault in ranks.gather("verify", mine) if fault]:
-            faults.append(found[0])
+        checkpoint, found = examine(path, ranks.rank)
+        if checkpoint is None or any(found):
+            # A node with a stale cache or a lost mount must not cost the run its newest work. So
+            # each share is read again, by a rank that is far from the first.
+            offset = ranks.size // 2
+            _, again = examine(path, (ranks.rank + offset) % ranks.size)
+            faults.append(_confirmed(found, again, offset))
             continue
         for fault in faults:
             logger.warning("%s Using %s instead.", fault, path.name)
@@ -108,6 +158,18 @@ def first_good(paths: list[Path], ranks: RankGroup, *, with_optimizer: bool = Tr
     raise UserError(
         "\n".join(faults) + "\nThere is no good checkpoint to fall back on, and nothing was "
         "changed. Restore one from a backup, or start a new run in another run.dir."
+    )
+
+
+def _confirmed(found: list[str | None], again: list[str | None], offset: int) -> str:
+    """Damage that both readers of a share found. Rank r read share r, and then r + offset."""
+    for share, damage in enumerate(found):
+        if damage and again[share - offset]:
+            return damage
+    rank, damage = next((rank, damage) for rank, damage in enumerate(found) if damage)
+    raise TransientError(
+        f"{damage} But only rank {rank} found that, and a second reading did not. Nothing was "
+        "changed. If it happens again, look for a fault in that node or its file system."
     )
 
 

@@ -6,6 +6,7 @@ overlap it, which is all that a change of layout needs.
 
 import json
 import math
+import os
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -92,10 +93,10 @@ def write_shard(path: Path, pieces: Mapping[str, Piece]) -> FileRecord:
 class ShardedTensors:
     """The tensors that a set of shard files holds between them. Only headers are read at first."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._boxes: dict[str, list[tuple[Path, Box]]] = {}
+    def __init__(self, paths: Iterable[os.PathLike[str]]) -> None:
+        self._boxes: dict[str, list[tuple[os.PathLike[str], Box]]] = {}
         for path in paths:
-            with safe_open(path, "pt") as file:
+            with safe_open(os.fspath(path), "pt") as file:
                 for name, place in json.loads(file.metadata()["boxes"]).items():
                     shape = tuple(file.get_slice(name).get_shape())
                     box = Box(tuple(place["whole"]), tuple(place["offset"]), shape)
@@ -110,7 +111,7 @@ class ShardedTensors:
 
     def fill(self, pieces: Mapping[str, Piece]) -> None:
         """Overwrite each piece with the stored values, reading only the bytes that it needs."""
-        reads: dict[Path, list[tuple[str, Box, Box]]] = {}
+        reads: dict[os.PathLike[str], list[tuple[str, Box, Box]]] = {}
         for name, piece in pieces.items():
             if self.shapes.get(name) != piece.box.whole:
                 raise UserError(
@@ -125,7 +126,7 @@ class ShardedTensors:
             if found != piece.box.numel():
                 raise UserError(f"The checkpoint's shards do not hold each value of {name} once.")
         for path, parts in reads.items():
-            with safe_open(path, "pt") as file:
+            with safe_open(os.fspath(path), "pt") as file:
                 for name, stored, shared in parts:
                     target = pieces[name].values[shared.within(pieces[name].box)]
                     target.copy_(file.get_slice(name)[shared.within(stored)])

@@ -1,13 +1,15 @@
 """Saving: training waits for a copy to host memory, and a thread does the rest."""
 
 import logging
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,7 +21,8 @@ from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.checkpoint.shards import Box, Piece, write_shard
 from mamba2_megatron.config.training import CheckpointConfig
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.disk import NO_SPACE, sync
+from mamba2_megatron.errors import TransientError, UserError, with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +41,18 @@ class CheckpointWriter:
         self,
         folder: CheckpointFolder,
         config: CheckpointConfig,
-        team: RankGroup,
+        ranks: RankGroup,
         like: Tensors,
         extras: Mapping[str, bytes],
     ) -> None:
-        self._folder, self._config, self._team, self._extras = folder, config, team, extras
+        self._folder = folder
+        self._config = config
+        self._ranks = ranks
+        self._extras = extras
+        self._has_saved = False
         # Allocated now: pinning is slow, and a shortage of memory should not wait for a save.
         self._staged = {
-            group: {name: _host_buffer(box) for name, box in _share_to_write(pieces, team)}
+            group: {name: _host_buffer(box) for name, box in _share_to_write(pieces, ranks)}
             for group, pieces in like.items()
         }
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -74,10 +81,11 @@ class CheckpointWriter:
             self.wait()
 
     def _write(self, manifest: Manifest, pause: float) -> None:
-        start, step = time.perf_counter(), manifest.step
+        start = time.perf_counter()
+        step = manifest.step
         draft = self._folder.draft_of_step(step)
         broken = [
-            name for names in self._team.gather("finite", self._non_finite()) for name in names
+            name for names in self._ranks.gather("finite", self._non_finite()) for name in names
         ]
         if broken:
             raise UserError(
@@ -94,24 +102,33 @@ class CheckpointWriter:
             sum(record["bytes"] for record in files.values()) / 1e9,
             time.perf_counter() - start,
         )
+        self._has_saved = True
+        if self._ranks.rank == 0:
+            _forget_crashes()
+            self._folder.prune(self._config)
 
     def _on_every_rank(self, step: int, action: Callable[[], Any]) -> list[Any]:
         """Each rank's result. If the disk fails for one rank, the save fails for all."""
+        result, failure = None, None
         try:
-            report = {"result": action()}
-        except OSError as error:
-            report = {"error": error.strerror or str(error)}
-        reports = self._team.gather("save", report)
-        for rank, report in enumerate(reports):
-            if "error" in report:
-                if self._team.rank == 0:
-                    shutil.rmtree(self._folder.draft_of_step(step), ignore_errors=True)
-                raise UserError(
-                    f"Rank {rank} could not save step {step} in {self._folder.path}: "
-                    f"{report['error']}. Earlier checkpoints are intact. Free some space or mend "
-                    "the disk, then run the same command to resume."
-                )
-        return [report["result"] for report in reports]
+            result = with_retries(action, "write the files")
+        except (OSError, TransientError, UserError) as error:
+            failure = _describe(error)
+        outcomes = self._ranks.gather("save", [result, failure])
+        failures = {rank: failure for rank, (_, failure) in enumerate(outcomes) if failure}
+        if not failures:
+            return [result for result, _ in outcomes]
+
+        if self._ranks.rank == 0:
+            shutil.rmtree(self._folder.draft_of_step(step), ignore_errors=True)
+        causes = {cause for cause, _ in failures.values()}
+        # If rank 0 could write where another was refused, that one's node has lost its mount.
+        needs_a_person = "full" in causes or ("refused" in causes and 0 in failures)
+        rank, (_, message) = next(iter(failures.items()))
+        raise (UserError if needs_a_person else TransientError)(
+            f"Rank {rank} could not save step {step} in {self._folder.path}: {message} No earlier "
+            "checkpoint was touched, and the same command resumes."
+        )
 
     def _non_finite(self) -> list[str]:
         """A finite gradient can still overflow a weight. numpy leaves torch's threads alone."""
@@ -123,35 +140,58 @@ class CheckpointWriter:
         files = {}
         for group, pieces in self._staged.items():
             if pieces:
-                name = f"{group}-{self._team.rank:05d}.safetensors"
+                name = f"{group}-{self._ranks.rank:05d}.safetensors"
                 files[name] = write_shard(draft / name, pieces)
-        if self._team.rank == 0:
+        if self._ranks.rank == 0:
             for name, content in self._extras.items():
-                (draft / name).parent.mkdir(exist_ok=True)
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 files[name] = write_file(draft / name, [content])
         # Read back, because older checkpoints will be removed on the strength of this one.
         for name, record in files.items():
             if fault := find_fault(draft, name, record):
-                raise OSError(fault)
+                raise TransientError(fault)
         return files
 
     def _publish(self, manifest: Manifest) -> None:
-        if self._team.rank != 0:
+        if self._ranks.rank != 0:
             return
         draft = self._folder.draft_of_step(manifest.step)
+        # A try that reported a fault may yet have renamed the draft.
+        if draft.exists() or manifest.step not in self._folder.steps():
+            self._require_every_share(draft, manifest)
+            manifest.write(draft)
+            self._folder.publish(manifest.step)
+        sync(self._folder.path)
+
+    def _require_every_share(self, draft: Path, manifest: Manifest) -> None:
+        visible = {path.name for path in draft.iterdir()}  # listing refreshes NFS's cache
         for name in manifest.files:
-            if not (draft / name).exists():
-                raise OSError(f"it cannot see {name}, so run.dir is not shared by all nodes")
-        manifest.write(draft)
-        self._folder.publish(manifest.step)
-        self._folder.prune(self._config)
+            if Path(name).parts[0] not in visible:
+                if self._has_saved:
+                    raise TransientError(f"it cannot see {name}, which another rank wrote")
+                raise UserError(f"it cannot see {name}, so run.dir is not shared by all nodes.")
 
 
-def _share_to_write(pieces: Iterable[tuple[str, Piece]], team: RankGroup) -> list[tuple[str, Box]]:
+def _describe(error: Exception) -> tuple[Literal["transient", "full", "refused"], str]:
+    if not isinstance(error, OSError):
+        return "transient" if isinstance(error, TransientError) else "refused", str(error)
+    if error.errno in NO_SPACE:
+        return "full", f"{error.strerror}. Free some space."
+    return "refused", f"{error}. Make sure that the folder exists and can be written."
+
+
+def _forget_crashes() -> None:
+    """slurm/train.sbatch counts crashes in this file. After a save they are no longer in a row."""
+    if path := os.environ.get("M2M_CRASH_COUNT_FILE"):
+        with suppress(OSError):
+            Path(path).unlink()
+
+
+def _share_to_write(pieces: Iterable[tuple[str, Piece]], ranks: RankGroup) -> list[tuple[str, Box]]:
     """The pieces that this rank writes. Ranks that hold the same box take turns."""
     held = [(name, piece.box) for name, piece in pieces if piece.box.numel()]
-    by_rank: list[Any] = [held] * team.size
-    if team.size > 1:
+    by_rank: list[Any] = [held] * ranks.size
+    if ranks.size > 1:
         dist.all_gather_object(by_rank, held)
     holders: dict[tuple[str, Box], list[int]] = {}
     for rank, keys in enumerate(by_rank):
@@ -159,8 +199,8 @@ def _share_to_write(pieces: Iterable[tuple[str, Piece]], team: RankGroup) -> lis
             holders.setdefault(key, []).append(rank)
     return [
         key
-        for turn, (key, ranks) in enumerate(holders.items())
-        if ranks[turn % len(ranks)] == team.rank
+        for turn, (key, holding) in enumerate(holders.items())
+        if holding[turn % len(holding)] == ranks.rank
     ]
 
 

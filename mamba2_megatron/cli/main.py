@@ -1,16 +1,16 @@
 """Pretrain Mamba-2 and hybrid language models. `m2m COMMAND --help` explains each command."""
 
 import argparse
-import logging
-import os
 import sys
 import time
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from mamba2_megatron.cli import eval, export, generate, plan, plot, prepare, sweep, train
-from mamba2_megatron.errors import TransientError, UserError
+from mamba2_megatron.cli.output import start_logging, surviving_closed_output, tell
+from mamba2_megatron.errors import TransientError, UserError, is_transient
 from mamba2_megatron.runtime.launch import Exit, Launch
+from mamba2_megatron.runtime.limits import raise_soft_limits
 
 COMMANDS = {
     "prepare": prepare,
@@ -25,33 +25,40 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, args, unknown = _parse(sys.argv[1:] if argv is None else argv)
+    with surviving_closed_output():
+        return _run(*_parse(sys.argv[1:] if argv is None else argv))
+
+
+def _run(command: str, args: argparse.Namespace, unknown: list[str]) -> int:
     # In any other command a process works alone, even if a launcher has given it a rank.
     rank = Launch.from_environment().rank if command == "train" else 0
-    _start_logging(rank, training=command == "train")
+    start_logging(rank, training=command == "train")
+    raise_soft_limits()
     try:
         if unknown:  # argparse would print its usage on every rank
             hint = " A setting is written KEY=VALUE, as in optim.lr=1e-3." * ("overrides" in args)
             raise UserError(f"Unknown argument {unknown[0]}.{hint} See m2m {command} --help.")
         args.plugins = _import_plugins(args.plugin)
-        return int(COMMANDS[command].run(args) or Exit.DONE)
+        status = COMMANDS[command].run(args)
+        if command not in ("train", "sweep") and sys.stdout:
+            sys.stdout.flush()  # the output is this command's result, so losing it is a failure
+        return int(status or Exit.DONE)
     except UserError as error:
         if rank == 0:
-            print(f"error: {error}", file=sys.stderr)
+            tell(f"error: {error}")
         else:
             # Rank 0 has the same mistake. Exiting first could get it killed before it speaks.
             time.sleep(10)
         return Exit.REFUSED
-    except TransientError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return Exit.CRASHED
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`
-        if command == "train":  # there it would be a socket's
+    except (TransientError, OSError) as error:
+        if isinstance(error, BrokenPipeError) and (command != "train" or args.show):
+            return 141  # as after `| head`. In training it would be a socket's
+        if not is_transient(error):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would flush
-        return 141
+        tell(f"error: {error}")
+        return Exit.CRASHED
 
 
 def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace, list[str]]:
@@ -92,17 +99,3 @@ def _import_plugins(given: Sequence[str]) -> list[str]:
     from mamba2_megatron.plugins import import_plugin
 
     return list(dict.fromkeys(map(import_plugin, given)))
-
-
-def _start_logging(rank: int, training: bool) -> None:
-    """Rank 0 speaks for the job. The others report only their own failures."""
-    progress = logging.StreamHandler(sys.stdout if training else sys.stderr)
-    progress.addFilter(lambda record: record.levelno < logging.WARNING)
-    trouble = logging.StreamHandler(sys.stderr)
-    trouble.setLevel(logging.WARNING)
-    logger = logging.getLogger("mamba2_megatron")
-    logger.handlers = [progress, trouble]
-    logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
-    logger.propagate = False
-    # The kernels name their backend, which is worth a line only in a run's log.
-    logger.getChild("kernels").setLevel(logging.NOTSET if training else logging.WARNING)

@@ -20,8 +20,9 @@ import sys
 
 from mamba2_megatron.cli.train import plugin_arguments
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.runtime.launch import Exit, Launch
+from mamba2_megatron.runtime.signals import on_stop_signal
 
 logger = logging.getLogger(__name__)
 
@@ -77,26 +78,27 @@ def _check_data(configs: list[Config]) -> None:
 def _launch_in_turn(commands: dict[str, list[str]]) -> Exit:
     """A run that fails does not stop the others: some ablations are meant to diverge."""
     child: subprocess.Popen | None = None
-    stopping, failed = False, []
+    stopping = False
+    failed: dict[str, int] = {}
 
-    def stop(number: int, _frame: object) -> None:
+    def stop(number: int) -> None:
         nonlocal stopping
         stopping = True
         if child and number != signal.SIGINT:  # the terminal sends Ctrl-C to the child too
             child.send_signal(number)
 
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-        signal.signal(number, stop)
-    for position, (name, command) in enumerate(commands.items(), 1):
-        logger.info("[%d/%d] %s", position, len(commands), shlex.join(command))
-        child = subprocess.Popen(command)
-        if stopping:  # the signal came between two runs
-            child.terminate()
-        if child.wait() == Exit.INTERRUPTED or stopping:
-            logger.info("Stopped at %s. The same command goes on from there.", name)
-            return Exit.INTERRUPTED
-        if child.returncode:
-            failed.append(name)
+    with on_stop_signal(stop):
+        for position, (name, command) in enumerate(commands.items(), 1):
+            logger.info("[%d/%d] %s", position, len(commands), shlex.join(command))
+            child = subprocess.Popen(command)
+            if stopping:  # the signal came between two runs
+                child.terminate()
+            if child.wait() == Exit.INTERRUPTED or stopping:
+                logger.info("Stopped at %s. The same command goes on from there.", name)
+                return Exit.INTERRUPTED
+            if child.returncode:
+                failed[name] = child.returncode
     if failed:
-        raise UserError(f"{len(failed)} of {len(commands)} failed: {', '.join(failed)}. See above.")
+        kind = UserError if Exit.REFUSED in failed.values() else TransientError
+        raise kind(f"{len(failed)} of {len(commands)} failed: {', '.join(failed)}. See above.")
     return Exit.DONE

@@ -1,6 +1,6 @@
 """`python -m mamba2_megatron.cli.torchrun` is torchrun, with the same arguments.
 
-When the ranks end by choice they have said why, so it adds no traceback, and keeps their status.
+When the ranks end themselves they have said why, so it adds no traceback, and keeps their status.
 `m2m train --ranks` starts its ranks through it.
 """
 
@@ -10,12 +10,14 @@ import signal
 import sys
 from collections.abc import Sequence
 
-import torch
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from mamba2_megatron.cli.output import surviving_closed_output, tell
+from mamba2_megatron.runtime.device import CUDA_ADVICE, choose_device, cuda_failure
 from mamba2_megatron.runtime.launch import Exit
+from mamba2_megatron.runtime.signals import hangup_is_ignored, restoring_handlers
 
 # What torchrun logs of an ordinary start or stop, and the loggers that it uses.
 ROUTINE = "Sending process", "failed (exitcode", "\n*****"
@@ -35,30 +37,40 @@ def train_on_this_node(ranks: str, arguments: Sequence[str]) -> int:
 
 def main(argv: Sequence[str]) -> int:
     args = run.parse_args(argv)
-    if args.nproc_per_node == "gpu" and not torch.cuda.is_available():
-        advice = "Give a number of CPU ranks: m2m train --ranks 2, or RANKS=2 launch/torchrun.sh"
-        print(f"error: There is no GPU. {advice}", file=sys.stderr)
+    if args.nproc_per_node == "gpu" and (device := choose_device(0)).type == "cpu":
+        if failure := cuda_failure(device):
+            tell(f"error: {failure}. {CUDA_ADVICE}")
+        else:
+            advice = "m2m train --ranks 2, or RANKS=2 launch/torchrun.sh"
+            tell(f"error: There is no GPU. Give a number of CPU ranks: {advice}")
         return Exit.REFUSED
+    if hangup_is_ignored():  # torchrun's own handler would undo nohup
+        names = args.signals_to_handle.split(",")
+        args.signals_to_handle = ",".join(name for name in names if name.strip() != "SIGHUP")
     for name in LOGGERS:
         logging.getLogger(f"torch.distributed.{name}").addFilter(_is_news)
     try:
-        run.run(args)
+        with restoring_handlers():
+            run.run(args)
     except SignalException as error:
         return 128 + error.sigval  # as a shell would, since torchrun drops the ranks' statuses
     except ChildFailedError as error:
         # Once one rank has ended, torchrun itself terminates the rest.
         statuses = {failure.exitcode for failure in error.failures.values()} - {-signal.SIGTERM}
-        if statuses not in ({Exit.REFUSED}, {Exit.INTERRUPTED}):
+        if statuses not in ({Exit.CRASHED}, {Exit.REFUSED}, {Exit.INTERRUPTED}):
             raise
+        if Exit.CRASHED in statuses:  # a stalled rank may have been unable to speak
+            tell("The ranks ended with status 1. The same command resumes.")
         return statuses.pop()
     return Exit.DONE
 
 
 def _is_news(record: logging.LogRecord) -> bool:
     if str(record.msg).startswith(SIGNALLED):
-        print("\nWaiting for the ranks to finish this step, save and stop.", file=sys.stderr)
+        tell("\nWaiting for the ranks to finish this step, save and stop.")
     return not str(record.msg).startswith((*ROUTINE, SIGNALLED))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    with surviving_closed_output():
+        sys.exit(main(sys.argv[1:]))

@@ -5,11 +5,13 @@
   m2m train --ranks gpu experiment=pile_1_3b parallel.tp=2
 
 It is one process, unless --ranks, torchrun or slurm/train.sbatch starts several.
-SIGTERM, SIGUSR1 or Ctrl-C saves and stops the run, and the same command resumes it.
+SIGTERM, SIGUSR1, SIGHUP or Ctrl-C saves and stops the run, and the same command resumes it.
 """
 
 import argparse
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,9 @@ from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
+from mamba2_megatron.runtime.signals import on_stop_signal
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,14 +79,32 @@ def run(args: argparse.Namespace) -> int:
         from mamba2_megatron.cli.torchrun import train_on_this_node
 
         return train_on_this_node(args.ranks, settings_arguments(args))
-    stop = StopRequest()  # before the slow imports, which a signal would otherwise kill
-    config = config.for_ranks(launch.size)
+    stop = StopRequest()
+    with on_stop_signal(stop.note):  # before the slow imports, which a signal would otherwise kill
+        config = _with_promised_keep(config.for_ranks(launch.size), args.overrides)
 
-    from mamba2_megatron.interop.load import open_source
-    from mamba2_megatron.training.start import train
+        from mamba2_megatron.interop.load import open_source
+        from mamba2_megatron.training.start import train
 
-    source = config.train.init_from
-    return train(config, launch, stop, partial(open_source, source) if source else None)
+        source = config.train.init_from
+        return train(config, launch, stop, partial(open_source, source) if source else None)
+
+
+def _with_promised_keep(config: Config, overrides: Sequence[str]) -> Config:
+    """A resume that forgets checkpoint.keep=20 must not delete 17 checkpoints."""
+    keep = config.checkpoint.keep
+    if keep is None or any(text.lstrip("+").startswith("checkpoint.keep=") for text in overrides):
+        return config
+    promised = CheckpointFolder(Path(config.run.dir)).promised_keep()
+    if promised is None or promised <= keep:
+        return config
+    logger.info(
+        "Keeping the newest %d checkpoints, as this run has so far. To keep fewer, put "
+        "checkpoint.keep=%d on the command line.",
+        promised,
+        keep,
+    )
+    return replace(config, checkpoint=replace(config.checkpoint, keep=promised))
 
 
 def load_settings(

@@ -1,4 +1,4 @@
-"""A notice board for the ranks of a job: small messages that need no working collective."""
+"""Small messages between the ranks of a job, which need no working collective."""
 
 import json
 import math
@@ -15,24 +15,29 @@ from mamba2_megatron.runtime.launch import Launch
 
 
 class ControlStore:
-    """A key-value store served by rank 0, which therefore leaves last."""
+    """A key-value store served by rank 0, which therefore leaves last.
+
+    Each rank has two connections. `store` is for torch, whose calls may block. The other serves all
+    the methods here, from any thread: they poll, so none keeps it busy.
+    """
 
     def __init__(self, launch: Launch, timeout: float) -> None:
-        self.rank, self.size = launch.rank, launch.size
+        self.rank = launch.rank
+        self.size = launch.size
         self.store = _connect(launch.rank, timedelta(seconds=timeout))
         # Opened now: connecting to a rank 0 that has died would go on trying until the timeout.
-        self._urgent = self._client()
+        self._client: Store = self.store.clone()  # type: ignore[attr-defined]
         self._rounds: Counter[str] = Counter()
 
     def gather(self, topic: str, value: Any, timeout: float = math.inf) -> dict[int, Any]:
         """The JSON-able values of the ranks that answer in time. One thread uses each topic."""
-        store = self._client()
+        store = self._client
         self._rounds[topic] += 1
         turn = self._rounds[topic]
         store.set(f"{topic}/{turn}/{self.rank}", json.dumps(value))
         store.add(f"{topic}/{turn}", 1)
         ranks = list(range(self.size))
-        if self._wait_for_all(store, f"{topic}/{turn}", timeout):
+        if self._wait_for_all(f"{topic}/{turn}", timeout):
             store.delete_key(f"{topic}/{turn - 1}/{self.rank}")  # all have read it by now
         else:
             ranks = [rank for rank in ranks if store.check([f"{topic}/{turn}/{rank}"])]
@@ -41,25 +46,21 @@ class ControlStore:
 
     def post_failure(self, status: int) -> tuple[int, int]:
         """The rank and exit status of the job's first failure, which may be this one."""
-        first = self._urgent.compare_set("failure", "", json.dumps([self.rank, status]))
+        first = self._client.compare_set("failure", "", json.dumps([self.rank, status]))
         rank, status = json.loads(first)
         return rank, status
 
     def has_failure(self) -> bool:
-        return self._urgent.check(["failure"])
+        return self._client.check(["failure"])
 
     def leave(self, timeout: float) -> None:
-        self._urgent.add("left", 1)
+        self._client.add("left", 1)
         if self.rank == 0:
-            self._wait_for_all(self._urgent, "left", timeout)
+            self._wait_for_all("left", timeout)
 
-    def _client(self) -> Store:
-        """A new connection, as each serves one thread at a time."""
-        return self.store.clone()  # type: ignore[attr-defined]
-
-    def _wait_for_all(self, store: Store, counter: str, timeout: float) -> bool:
+    def _wait_for_all(self, counter: str, timeout: float) -> bool:
         start = time.monotonic()
-        while store.add(counter, 0) < self.size:
+        while self._client.add(counter, 0) < self.size:
             waited = time.monotonic() - start
             if waited > timeout:
                 return False

@@ -5,7 +5,8 @@ import os
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -14,10 +15,18 @@ import torch
 import torch.distributed as dist
 
 from mamba2_megatron.config.training import GuardConfig
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.runtime.control_store import ControlStore
+from mamba2_megatron.runtime.device import CUDA_ADVICE, choose_device, cuda_failure
 from mamba2_megatron.runtime.launch import Exit, Launch
-from mamba2_megatron.runtime.preflight import NodeFailure, backend, node_name, start_process_group
+from mamba2_megatron.runtime.limits import require_open_files
+from mamba2_megatron.runtime.preflight import (
+    backend,
+    collective_timeout,
+    name_faults,
+    node_name,
+    start_process_group,
+)
 from mamba2_megatron.runtime.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -28,12 +37,11 @@ class DistributedRuntime:
     first is printed. With one rank, errors are simply raised."""
 
     def __init__(self, launch: Launch, guard: GuardConfig) -> None:
-        self.rank, self.size = launch.rank, launch.size
-        self._launch, self._guard = launch, guard
-        self.device = torch.device("cpu")
-        if torch.cuda.is_available():
-            # Slurm may show each task its own GPU alone.
-            self.device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
+        self.rank = launch.rank
+        self.size = launch.size
+        self.device = choose_device(launch.local_rank)
+        self._launch = launch
+        self._guard = guard
         self._store: ControlStore | None = None
         self._watchdog: Watchdog | None = None
         self._listener = threading.Thread(target=self._listen, name="listener", daemon=True)
@@ -41,11 +49,12 @@ class DistributedRuntime:
         self._aborting = threading.Lock()
 
     def __enter__(self) -> Self:
+        require_open_files(self.size)
         try:
             if self.size > 1:
                 self._connect()
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
+            elif failure := cuda_failure(self.device):
+                raise UserError(f"{failure}. {CUDA_ADVICE}")
         except Exception as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
@@ -77,6 +86,35 @@ class DistributedRuntime:
         dist.all_reduce(set_somewhere, dist.ReduceOp.MAX)
         return set_somewhere.bool().tolist()
 
+    @contextmanager
+    def same_on_every_node(self) -> Iterator[None]:
+        """For a check that should end alike on all ranks. It must use no collective.
+
+        A UserError on all of them stands. On only some, it shows a faulty GPU or a lost mount, and
+        the job may well start on other nodes.
+        """
+        refusal = None
+        try:
+            yield
+        except UserError as error:
+            refusal = error
+        outcomes = self.gather("check", [node_name(), refusal and str(refusal)])
+        faults = {rank: fault for rank, (_, fault) in enumerate(outcomes) if fault}
+        if refusal and len(faults) == self.size:
+            raise refusal
+        if faults:
+            nodes = {rank: node for rank, (node, _) in enumerate(outcomes)}
+            raise TransientError(name_faults(faults, nodes))
+
+    def set_group_timeouts(self) -> None:
+        """Give every process group the job's timeout. Call it after making any.
+
+        A new group does not inherit one: on NCCL it gets 10 minutes, whatever the guards allow.
+        Neither DeviceMesh nor DeepSpeed takes a timeout, and torch has no public list of groups.
+        """
+        for group in dist.distributed_c10d._world.pg_map:
+            group.set_timeout(collective_timeout(self._guard))
+
     def require_process_group(self) -> None:
         """For a library that wants one even with a single rank."""
         if self.size == 1:
@@ -103,7 +141,7 @@ class DistributedRuntime:
         try:
             self._store = ControlStore(self._launch, self._guard.join_timeout)
         except dist.DistError as error:
-            raise NodeFailure(
+            raise TransientError(
                 f"Rank {self.rank} on {node_name()} cannot reach rank 0 at "
                 f"{os.environ['MASTER_ADDR']}: {str(error).splitlines()[0]}"
             ) from None
@@ -111,7 +149,7 @@ class DistributedRuntime:
         start_process_group(self._store, self.device, self._guard)
 
     def _describe(self, error: BaseException) -> tuple[Exit, str]:
-        if isinstance(error, UserError | NodeFailure):
+        if isinstance(error, UserError | TransientError):
             return Exit.REFUSED if isinstance(error, UserError) else Exit.CRASHED, f"error: {error}"
         trace = "".join(traceback.format_exception(error)).rstrip()
         return Exit.CRASHED, f"Rank {self.rank} on {node_name()} failed.\n{trace}"

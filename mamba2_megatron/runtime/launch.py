@@ -2,9 +2,9 @@
 
 import os
 import signal
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from types import FrameType
 from typing import Self
 
 
@@ -41,15 +41,15 @@ class StopRequest:
     def __init__(self) -> None:
         self._signalled = False
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-            signal.signal(number, self._note)
 
     def __bool__(self) -> bool:
         # By default torchrun dies on SIGUSR1 and leaves its workers running, with the run's lock.
         return self._signalled or self._torchrun not in (None, os.getppid())
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def note(self, number: int) -> None:
+        """For `on_stop_signal`."""
         self._signalled = True
         if number == signal.SIGINT and self._torchrun is None:
-            os.write(2, b"\nSaving and stopping after this step. Ctrl-C again quits at once.\n")
+            with suppress(OSError):  # the same Ctrl-C has ended `| tee`
+                os.write(2, b"\nSaving and stopping after this step. Ctrl-C again quits at once.\n")
             signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Starting the process group, and naming the nodes that cannot take part."""
+"""Preflight: starting the process group, and naming the nodes that cannot take part."""
 
 import os
 import socket
@@ -10,13 +10,11 @@ import torch
 import torch.distributed as dist
 
 from mamba2_megatron.config.training import GuardConfig
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.runtime.control_store import ControlStore
+from mamba2_megatron.runtime.device import CUDA_ADVICE, cuda_failure
 
 NO_ANSWER = "the first collective did not finish"
-
-
-class NodeFailure(Exception):
-    """Part of the cluster is not working. Unlike a UserError, this is worth another try."""
 
 
 def node_name() -> str:
@@ -27,14 +25,23 @@ def backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
 
 
+def collective_timeout(guard: GuardConfig) -> timedelta:
+    """So long that the watchdog fires first: it leaves stacks."""
+    return timedelta(seconds=60 + max(guard.step_timeout, guard.io_timeout))
+
+
 def start_process_group(control: ControlStore, device: torch.device, guard: GuardConfig) -> None:
-    roll = control.gather("roll", [node_name(), device.type], guard.join_timeout)
-    nodes = {rank: node for rank, (node, _) in roll.items()}
-    if len(roll) < control.size:
-        raise NodeFailure(_name_absent(nodes, control.size, guard.join_timeout))
-    without_gpu = {rank: "it sees no GPU" for rank, (_, kind) in roll.items() if kind == "cpu"}
-    if 0 < len(without_gpu) < control.size:
-        raise NodeFailure(_name_faults(without_gpu, nodes))
+    introduction = [node_name(), device.type, cuda_failure(device)]
+    joined = control.gather("join", introduction, guard.join_timeout)
+    nodes = {rank: node for rank, (node, _, _) in joined.items()}
+    if len(joined) < control.size:
+        raise TransientError(_name_absent(nodes, control.size, guard.join_timeout))
+    without_cuda = {rank: failure for rank, (_, _, failure) in joined.items() if failure}
+    if len(without_cuda) == control.size:  # so other nodes would do no better
+        raise UserError(f"{without_cuda[0]}. {CUDA_ADVICE}")
+    without_gpu = {rank: "it sees no GPU" for rank, (_, kind, _) in joined.items() if kind == "cpu"}
+    if without_cuda or 0 < len(without_gpu) < control.size:
+        raise TransientError(name_faults(without_cuda or without_gpu, nodes))
 
     # In a thread, because a collective on a broken network may never return.
     outcome: list[str | None] = [NO_ANSWER]
@@ -49,7 +56,7 @@ def start_process_group(control: ControlStore, device: torch.device, guard: Guar
     if faults:
         # Ranks that only waited are the victims of those that have an error of their own.
         causes = {rank: fault for rank, fault in faults.items() if fault != NO_ANSWER}
-        raise NodeFailure(_name_faults(causes or faults, nodes))
+        raise TransientError(name_faults(causes or faults, nodes))
 
 
 def _try_collective(
@@ -59,8 +66,7 @@ def _try_collective(
         if device.type == "cuda":
             torch.cuda.set_device(device)
         ones = torch.ones(2**16, device=device)
-        # So long that the watchdog fires first: it leaves stacks.
-        timeout = timedelta(seconds=60 + max(guard.step_timeout, guard.io_timeout))
+        timeout = collective_timeout(guard)
         control.store.set_timeout(timeout)
         dist.init_process_group(
             backend(device),
@@ -87,7 +93,7 @@ def _name_absent(nodes: dict[int, str], size: int, timeout: float) -> str:
     return f"Ranks {ranks} did not join within {timeout:g} s (guard.join_timeout). {where}."
 
 
-def _name_faults(faults: dict[int, str], nodes: dict[int, str]) -> str:
+def name_faults(faults: dict[int, str], nodes: dict[int, str]) -> str:
     first_on_node = {nodes[rank]: rank for rank in sorted(faults, reverse=True)}
     lines = [f"  {node} (rank {rank}): {faults[rank]}" for node, rank in first_on_node.items()]
     return "\n".join(["These nodes cannot take part:", *sorted(lines)])

@@ -18,7 +18,8 @@ GRACE_SECONDS = 3
 class Watchdog:
     def __init__(self, path: Path, rank: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.path, self._rank = path, rank
+        self.path = path
+        self._rank = rank
         self._file = path.open("a", buffering=1)
         self._phase: tuple[float, float, str] | None = None  # start, limit, the limit's setting
         self._closed = threading.Event()
@@ -44,10 +45,11 @@ class Watchdog:
         faulthandler.disable()
         self._closed.set()
         self._thread.join()
-        self._file.close()
+        with suppress(OSError):  # a fault of the disk must not change how the job ends
+            self._file.close()
         if not keep_file:
-            self.path.unlink(missing_ok=True)
             with suppress(OSError):  # only the last rank finds the folders empty
+                self.path.unlink()
                 self.path.parent.rmdir()
                 self.path.parent.parent.rmdir()
 

@@ -3,21 +3,25 @@
 import logging
 import statistics
 from collections import deque
-from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import with_retries
 from mamba2_megatron.model.size import flops_per_token, parameter_count
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.training.metrics import MetricsFile, Row
+from mamba2_megatron.training.run_folder import require_same_run
+from mamba2_megatron.training.wandb_log import WandbLog
 
 logger = logging.getLogger(__name__)
+
+WRITING_METRICS = "write metrics.jsonl"
 
 # Dense bf16. The first of these that is part of the card's name applies.
 PEAK_TFLOPS = {
@@ -43,11 +47,13 @@ class Report:
     """A context manager. Every rank has one, and only rank 0's writes anything."""
 
     def __init__(self, config: Config, runtime: DistributedRuntime, run_id: str) -> None:
-        self._config, self._runtime = config, runtime
+        self._config = config
+        self._runtime = runtime
+        self._run_id = run_id
         self._file = MetricsFile(Path(config.run.dir)) if runtime.rank == 0 else None
         self._wandb = None
         if runtime.rank == 0 and config.run.wandb.project:
-            self._wandb = _start_wandb(config, run_id)
+            self._wandb = WandbLog(config, run_id)
         self._speeds: deque[float] = deque(maxlen=max(20, config.run.log_every))
         peak = config.run.peak_tflops or peak_tflops(runtime.device)
         flops = flops_per_token(config.model, config.data.seq_len)
@@ -58,7 +64,8 @@ class Report:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         if self._wandb:
-            self._wandb.finish(exit_code=int(kind is not None))
+            self._runtime.expect_io()
+            self._wandb.finish(failed=kind is not None)
 
     def introduce(self, data: TrainingData) -> None:
         if self._file is None:
@@ -84,7 +91,8 @@ class Report:
             return
         if self._full_speed:
             row = row | {"mfu": row["tokens_per_s"] / self._full_speed}
-        self._file.append(row)
+        require_same_run(Path(self._config.run.dir), self._run_id)
+        with_retries(partial(self._file.append, row), WRITING_METRICS)
         if self._wandb:
             self._wandb.log(row)
 
@@ -100,11 +108,11 @@ class Report:
 
     def sync(self) -> None:
         if self._file:
-            self._file.sync()
+            with_retries(self._file.sync, WRITING_METRICS)
 
     def rewind(self, step: int) -> None:
         if self._file:
-            self._file.rewind(step)
+            with_retries(partial(self._file.rewind, step), WRITING_METRICS)
 
     def _progress_line(self, row: Row) -> str:
         config = self._config
@@ -116,26 +124,3 @@ class Report:
             f"grad norm {row['grad_norm']:.3f}  lr {row['lr']:.2e}  {speed:,.0f} tokens/s  "
             f"MFU {mfu}  {timedelta(seconds=round(tokens_left / speed))} left"
         )
-
-
-def _start_wandb(config: Config, run_id: str) -> Any:
-    import wandb
-
-    settings = config.run.wandb
-    try:
-        run = wandb.init(
-            project=settings.project,
-            entity=settings.entity,
-            mode="offline" if settings.offline else None,
-            id=run_id,
-            resume="allow",
-            name=Path(config.run.dir).name,
-            dir=config.run.dir,
-            config=asdict(config),
-            allow_val_change=True,
-        )
-    except wandb.errors.UsageError as error:
-        raise UserError(f"run.wandb: {error} Or set run.wandb.offline=true.") from None
-    # wandb's own step cannot go back, and a resumed run's does.
-    run.define_metric("*", step_metric="step")
-    return run

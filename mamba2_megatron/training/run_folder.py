@@ -1,79 +1,73 @@
 """The run folder: claiming it, and the files that describe the run."""
 
-import fcntl
+import errno
 import json
-import os
-import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TextIO
+from tempfile import TemporaryFile
 
+from mamba2_megatron import locks
 from mamba2_megatron.checkpoint.files import replace_file
+from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import UserError, is_transient, with_retries
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RECORD = "run.json"
+
+NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}
 
 
 @contextmanager
-def claim(path: Path, lock: bool) -> Iterator[str]:
-    """Create or reopen a run folder, keep other jobs out of it, and give the run's lasting id."""
-    record = path / "run.json"
-    weights = [*path.glob("model*.safetensors"), *path.glob("pytorch_model*.bin")]
-    if weights and not record.exists():
-        raise UserError(
-            f"run.dir={path} is a checkpoint or an export, not a run folder. To resume, name the "
-            "folder that holds checkpoints/. To start from these weights, use train.init_from."
-        )
-    for name in ("config.yaml", "metrics.jsonl"):
-        if (path / name).exists() and not record.exists():
-            raise UserError(
-                f"run.dir={path} is not a run folder (it has no run.json), and its {name} would be "
-                "overwritten. Choose another run.dir."
-            )
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        holder = (path / ".lock").open("a+")
-    except OSError as error:
-        raise UserError(f"Cannot write to run.dir={path}: {error.strerror}.") from None
-    with holder:
-        if lock:
-            _lock(holder, path)
-        if not record.exists():
-            content = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:16]}
-            replace_file(record, json.dumps(content).encode())
-        yield read_id(record)
+def claim(config: Config) -> Iterator[str]:
+    """Create or reopen the run folder, keep other jobs out of it, and give the run's lasting id."""
+    path = Path(config.run.dir)
+    with ExitStack() as held:
+        try:
+            _refuse_other_folders(path)
+            with_retries(partial(_make_writable_folder, path), f"write in {path}")
+            if config.run.lock:
+                advice = "Stop that job, or choose another run.dir."
+                patience = config.guard.join_timeout
+                lock = locks.exclusive(path / ".lock", f"run.dir={path}", advice, patience)
+                held.enter_context(lock)
+        except OSError as error:
+            if is_transient(error):
+                raise
+            if error.errno in NO_LOCKS:
+                raise UserError(
+                    f"Cannot lock run.dir={path}: {error.strerror}. Use a file system with flock, "
+                    "or set run.lock=false and make sure that only one job uses the folder."
+                ) from None
+            raise UserError(f"Cannot write to run.dir={path}: {error.strerror}.") from None
+        if not (path / RECORD).exists():
+            _write_record(path, uuid.uuid4().hex[:16])
+        yield read_id(path / RECORD)
 
 
 def write_config(path: Path, config: Config) -> None:
-    replace_file(path / "config.yaml", config.to_yaml().encode())
+    """Call once a launch is sure to train. From then on the folder is of this release's format."""
+    _write_record(path, read_id(path / RECORD))
+    _replace(path / "config.yaml", config.to_yaml())
 
 
-def _lock(holder: TextIO, path: Path) -> None:
-    """The kernel drops this lock when its process ends, however it ends."""
-    try:
-        fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        holder.seek(0)
-        raise UserError(
-            f"run.dir={path} is in use by {holder.read() or 'another job'}. Stop that job, or "
-            "choose another run.dir."
-        ) from None
-    except OSError as error:
-        raise UserError(
-            f"Cannot lock run.dir={path}: {error.strerror}. Use a file system that supports flock, "
-            "or set run.lock=false and make sure that only one job uses the folder."
-        ) from None
-    holder.truncate(0)
-    holder.write(f"process {os.getpid()} on {socket.gethostname()}")
-    holder.flush()
+def require_same_run(path: Path, run_id: str) -> None:
+    """The lock cannot keep a folder from being deleted, or a new run from taking its name."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if read_id(path / RECORD) == run_id:
+            return
+    raise UserError(
+        f"run.dir={path} was deleted, moved or replaced while the job ran, so the job has stopped. "
+        "If it was moved, set run.dir to its new place to resume."
+    )
 
 
 def read_id(record: Path) -> str:
     try:
-        content = json.loads(record.read_bytes())
+        content = json.loads(with_retries(record.read_bytes, f"read {record}"))
         version, run_id = content["format_version"], content["id"]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{record} does not describe a run. Choose another run.dir.") from None
@@ -83,3 +77,35 @@ def read_id(record: Path) -> str:
             f"{FORMAT_VERSION}. Upgrade mamba2-megatron."
         )
     return run_id
+
+
+def _refuse_other_folders(path: Path) -> None:
+    if (path / RECORD).exists():
+        return
+    if any(path.glob("model*.safetensors")) or any(path.glob("pytorch_model*.bin")):
+        raise UserError(
+            f"run.dir={path} is a checkpoint or an export, not a run folder. To resume, name the "
+            "folder that holds checkpoints/. To start from these weights, use train.init_from."
+        )
+    for name in ("config.yaml", "metrics.jsonl"):
+        if (path / name).exists():
+            raise UserError(
+                f"run.dir={path} is not a run folder (it has no {RECORD}), and its {name} would be "
+                "overwritten. Choose another run.dir."
+            )
+
+
+def _make_writable_folder(path: Path) -> None:
+    """A refusal should come now, and not at the first save in half an hour."""
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in (path, CheckpointFolder(path).path):
+        if folder.exists():
+            TemporaryFile(dir=folder).close()
+
+
+def _write_record(path: Path, run_id: str) -> None:
+    _replace(path / RECORD, json.dumps({"format_version": FORMAT_VERSION, "id": run_id}))
+
+
+def _replace(path: Path, text: str) -> None:
+    with_retries(partial(replace_file, path, text.encode()), f"write {path}")

@@ -1,9 +1,7 @@
 """From checked settings to a running loop: claim the folder, build the parts, load the state."""
 
-import errno
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -20,10 +18,11 @@ from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.engine import Engine, TorchEngine
+from mamba2_megatron.training.failures import explained
 from mamba2_megatron.training.initial import OpenInitialWeights, set_initial_weights
 from mamba2_megatron.training.libraries import import_deepspeed, import_fused_adam
 from mamba2_megatron.training.report import Report
-from mamba2_megatron.training.run_folder import claim, write_config
+from mamba2_megatron.training.run_folder import claim, require_same_run, write_config
 from mamba2_megatron.training.state import TrainState
 from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.trainer import Trainer
@@ -35,47 +34,71 @@ def train(
     config: Config, launch: Launch, stop: StopRequest, open_initial: OpenInitialWeights | None
 ) -> Exit:
     """Train or resume. `config` comes from `Config.for_ranks`."""
-    run_dir = Path(config.run.dir)
     with (
         ExitStack() as lock,
         DistributedRuntime(launch, config.guard) as runtime,
-        _shortages_explained(config),
+        explained(config, runtime),
     ):
-        _require_libraries(config, runtime.device)
-        run_id = lock.enter_context(claim(run_dir, config.run.lock)) if runtime.rank == 0 else ""
-        runtime.watch(run_dir)
+        with runtime.same_on_every_node():
+            _require_libraries(config, runtime.device)
+        run_id = lock.enter_context(claim(config)) if runtime.rank == 0 else ""
+        try:
+            status = _train(config, runtime, run_id, stop, open_initial)
+        except (OSError, UserError):
+            if runtime.rank == 0:  # a folder that has gone explains any other trouble
+                require_same_run(Path(config.run.dir), run_id)
+            raise
+        # Launchers kill the ranks that outlive the first to exit, and rank 0 has more to finish.
+        runtime.expect_io()
+        runtime.gather("finished", None)
+        return status
+
+
+def _train(
+    config: Config,
+    runtime: DistributedRuntime,
+    run_id: str,
+    stop: StopRequest,
+    open_initial: OpenInitialWeights | None,
+) -> Exit:
+    run_dir = Path(config.run.dir)
+    runtime.watch(run_dir)
+    with runtime.same_on_every_node():
         config = _for_device(config, runtime.device)
         data = TrainingData(config.data, config.train.seed, config.model.vocab_size)
         _check_kernels(config, runtime.device)
-        if config.train.deterministic:  # after the check, whose references need not be
-            torch.use_deterministic_algorithms(True)
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        mesh = Mesh(config.parallel, runtime.device.type)
-        engine = _build_engine(config, runtime, mesh)
-        state = TrainState(config, runtime, data, engine)
+    if config.train.deterministic:  # after the check, whose references need not be
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    mesh = Mesh(config.parallel, runtime.device.type)
+    runtime.set_group_timeouts()
+    engine = _build_engine(config, runtime, mesh)
+    runtime.set_group_timeouts()  # DeepSpeed makes groups of its own
+    state = TrainState(config, runtime, data, engine)
 
-        if not state.resume():
-            source = open_initial(runtime) if open_initial else None
-            set_initial_weights(engine, source, config, data.tokenizer)
-            if config.guard.spike_factor:
-                state.save()  # so that an early spike has somewhere to roll back to
-        if state.progress.step >= config.last_step:
-            logger.info("Nothing to do: %s is at step %d.", run_dir, state.progress.step)
-            return Exit.DONE
-        if runtime.rank == 0:
-            write_config(run_dir, config)
+    if not state.resume():
+        source = open_initial(runtime) if open_initial else None
+        set_initial_weights(engine, source, config, data.tokenizer)
+        del source  # while it lives, the retention of its own run must pass it over
+        if config.guard.spike_factor:
+            state.save()  # so that an early spike has somewhere to roll back to
+    if state.progress.step >= config.last_step:
+        logger.info("Nothing to do: %s is at step %d.", run_dir, state.progress.step)
+        return Exit.DONE
+    if runtime.rank == 0:
+        write_config(run_dir, config)
 
-        batches = Batches(data, config.train.global_batch, mesh)
-        with Report(config, runtime, run_id) as report:
-            report.introduce(data)
-            report.rewind(state.progress.step)
-            trainer = Trainer(config, runtime, data, batches, engine, state, report)
-            try:
-                return trainer.run(stop)
-            except UserError:
-                runtime.expect_io()
-                state.finish_saving()  # the ranks are sound, so a save under way can end well
-                raise
+    batches = Batches(data, config.train.global_batch, mesh)
+    with Report(config, runtime, run_id) as report:
+        report.introduce(data)
+        report.rewind(state.progress.step)
+        trainer = Trainer(config, runtime, data, batches, engine, state, report)
+        try:
+            return trainer.run(stop)
+        except UserError:
+            runtime.expect_io()
+            state.finish_saving()  # the ranks are sound, so a save under way can end well
+            raise
 
 
 def _require_libraries(config: Config, device: torch.device) -> None:
@@ -141,24 +164,6 @@ def _build_engine(config: Config, runtime: DistributedRuntime, mesh: Mesh) -> En
     if config.train.precision == "fp8" and config.guard.check_kernels:
         from mamba2_megatron.kernels.selfcheck import check_fp8
 
-        check_fp8(engine.model.projection_widths(), runtime.device)
+        with runtime.same_on_every_node():
+            check_fp8(engine.model.projection_widths(), runtime.device)
     return engine
-
-
-@contextmanager
-def _shortages_explained(config: Config) -> Iterator[None]:
-    """A traceback would not help with these."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"The GPU ran out of memory at train.micro_batch={config.train.micro_batch}. Lower it, "
-            f"set train.recompute=selective or full, or use more GPUs.\n{error}"
-        ) from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise UserError(
-            f"Cannot write {error.filename or 'in ' + config.run.dir}: {error.strerror}. "
-            "Checkpoints are intact. Free some space, then run the same command to resume."
-        ) from None

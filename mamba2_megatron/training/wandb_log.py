@@ -1,0 +1,93 @@
+"""The rows of metrics.jsonl, for wandb. Training never depends on that service."""
+
+import logging
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mamba2_megatron.config.schema import Config
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.training.metrics import Row
+
+logger = logging.getLogger(__name__)
+
+# The longest wait for the server, at the start and again at the end. All ranks wait meanwhile.
+PATIENCE_SECONDS = 30.0
+
+
+class WandbLog:
+    """wandb raises errors of many kinds, and none is worth a run. So each catch here is broad."""
+
+    def __init__(self, config: Config, run_id: str) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or it reports even offline
+        import wandb
+
+        self._config = config
+        self._run_id = run_id
+        self._run: Any = None
+        self._folder = Path(config.run.dir, "wandb")
+        if not config.run.wandb.offline:
+            try:
+                self._run = self._start(mode=None)
+                return
+            except wandb.errors.UsageError as error:  # such as no API key
+                raise UserError(f"run.wandb: {error} Or set run.wandb.offline=true.") from None
+            except Exception as error:
+                logger.warning(
+                    "wandb did not start, so it logs offline. Upload that later with: wandb sync "
+                    "%s/offline-run-*\nThe cause: %s",
+                    self._folder,
+                    error,
+                )
+        try:
+            self._run = self._start(mode="offline")
+        except wandb.errors.UsageError as error:
+            raise UserError(f"run.wandb: {error}") from None
+        except Exception as error:
+            self._give_up(error)
+
+    def log(self, row: Row) -> None:
+        try:
+            if self._run:
+                self._run.log(row)
+        except Exception as error:
+            self._give_up(error)
+
+    def finish(self, failed: bool) -> None:
+        try:
+            if self._run:
+                self._run.finish(exit_code=int(failed))
+        except Exception as error:
+            logger.warning(
+                "wandb did not finish: %s\nUpload the rest with: wandb sync %s/latest-run",
+                error,
+                self._folder,
+            )
+
+    def _start(self, mode: Any) -> Any:
+        import wandb
+
+        config = self._config
+        patience = min(PATIENCE_SECONDS, config.guard.io_timeout / 4)
+        run = wandb.init(
+            project=config.run.wandb.project,
+            entity=config.run.wandb.entity,
+            mode=mode,
+            id=self._run_id,
+            resume="allow",
+            name=Path(config.run.dir).name,
+            dir=config.run.dir,
+            config=asdict(config),
+            allow_val_change=True,
+            settings=wandb.Settings(
+                init_timeout=patience, finish_timeout=patience, finish_timeout_raises=True
+            ),
+        )
+        # wandb's own step cannot go back, and a resumed run's does.
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def _give_up(self, error: Exception) -> None:
+        logger.warning("wandb failed, so rows now go to metrics.jsonl alone. The cause: %s", error)
+        self._run = None
