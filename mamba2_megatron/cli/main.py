@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from mamba2_megatron.cli import eval, export, generate, plan, plot, prepare, sweep, train
+from mamba2_megatron.cli import eval, export, generate, inspect, plan, plot, prepare, sweep, train
 from mamba2_megatron.cli.output import start_logging, surviving_closed_output, tell
 from mamba2_megatron.errors import TransientError, UserError, is_transient
 from mamba2_megatron.runtime.launch import Exit, Launch
@@ -18,6 +18,7 @@ COMMANDS = {
     "train": train,
     "sweep": sweep,
     "plot": plot,
+    "inspect": inspect,
     "eval": eval,
     "generate": generate,
     "export": export,

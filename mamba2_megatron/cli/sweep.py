@@ -69,10 +69,10 @@ def _launcher(text: str | None) -> list[str]:
 
 def _check_data(configs: list[Config]) -> None:
     """Or every job would wait in the queue only to fail."""
-    from mamba2_megatron.data.training_data import TrainingData
+    from mamba2_megatron.training.data_order import open_training_data
 
-    for config in {repr((c.data, c.model.vocab_size)): c for c in configs}.values():
-        TrainingData(config.data, config.train.seed, config.model.vocab_size)
+    for config in configs:
+        open_training_data(config)
 
 
 def _launch_in_turn(commands: dict[str, list[str]]) -> Exit:

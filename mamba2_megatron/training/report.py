@@ -11,7 +11,6 @@ from typing import Self
 import torch
 
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import with_retries
 from mamba2_megatron.model.size import flops_per_token, parameter_count
 from mamba2_megatron.runtime.distributed import DistributedRuntime
@@ -67,12 +66,11 @@ class Report:
             self._runtime.expect_io()
             self._wandb.finish(failed=kind is not None)
 
-    def introduce(self, data: TrainingData) -> None:
+    def introduce(self, epochs: dict[str, float]) -> None:
         if self._file is None:
             return
         config, runtime = self._config, self._runtime
         train, layout = config.train, config.parallel
-        epochs = data.epochs(train.steps * train.global_batch)
         zero = f", under DeepSpeed's ZeRO {layout.zero}" if layout.engine == "deepspeed" else ""
         lines = [
             f"Run:    {config.run.dir}",

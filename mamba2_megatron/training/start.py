@@ -9,18 +9,19 @@ import torch.utils.deterministic
 
 from mamba2_megatron.config.model import MAMBA
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.data.training_data import TrainingData
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.model.gpu_limits import convolution_obstacle
+from mamba2_megatron.optim.selfcheck import check_optimizer
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_spec import ROW_ALIGNMENT
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.batches import Batches
+from mamba2_megatron.training.data_order import open_training_data
 from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.failures import explained
-from mamba2_megatron.training.initial import OpenInitialWeights, set_initial_weights
-from mamba2_megatron.training.libraries import import_deepspeed, import_fused_adam
+from mamba2_megatron.training.initial import OpenInitialWeights
+from mamba2_megatron.training.libraries import import_deepspeed
 from mamba2_megatron.training.report import Report
 from mamba2_megatron.training.run_folder import claim, require_same_run, write_config
 from mamba2_megatron.training.state import TrainState
@@ -65,7 +66,7 @@ def _train(
     runtime.watch(run_dir)
     with runtime.same_on_every_node():
         config = _for_device(config, runtime.device)
-        data = TrainingData(config.data, config.train.seed, config.model.vocab_size)
+        data = open_training_data(config)
         _check_kernels(config, runtime.device)
     if config.train.deterministic:  # after the check, whose references need not be
         torch.use_deterministic_algorithms(True)
@@ -77,11 +78,7 @@ def _train(
     state = TrainState(config, runtime, data, engine)
 
     if not state.resume():
-        source = open_initial(runtime) if open_initial else None
-        set_initial_weights(engine, source, config, data.tokenizer)
-        del source  # while it lives, the retention of its own run must pass it over
-        if config.guard.spike_factor:
-            state.save()  # so that an early spike has somewhere to roll back to
+        state.begin(open_initial(runtime) if open_initial else None)
     if state.progress.step >= config.last_step:
         logger.info("Nothing to do: %s is at step %d.", run_dir, state.progress.step)
         return Exit.DONE
@@ -90,12 +87,12 @@ def _train(
 
     batches = Batches(data, config.train.global_batch, mesh)
     with Report(config, runtime, run_id) as report:
-        report.introduce(data)
+        report.introduce(state.epochs())
         report.rewind(state.progress.step)
         trainer = Trainer(config, runtime, data, batches, engine, state, report)
         try:
             return trainer.run(stop)
-        except UserError:
+        except (UserError, TransientError):
             runtime.expect_io()
             state.finish_saving()  # the ranks are sound, so a save under way can end well
             raise
@@ -109,12 +106,7 @@ def _require_libraries(config: Config, device: torch.device) -> None:
             "The offloaded optimizer has one CPU thread, which is torchrun's default. Set "
             "OMP_NUM_THREADS to the cores that each rank may use."
         )
-    if (backend := config.optim.backend) != "torch":
-        import_fused_adam(backend)
-        if device.type != "cuda":
-            raise UserError(f"optim.backend={backend} needs a GPU. On a CPU, use torch.")
-        if backend == "transformer_engine":
-            logger.warning("optim.backend=transformer_engine is experimental: it is untested.")
+    check_optimizer(config, device)
 
 
 def _for_device(config: Config, device: torch.device) -> Config:

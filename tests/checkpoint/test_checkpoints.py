@@ -7,6 +7,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
+from mamba2_megatron import errors
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint, Manifest
 from mamba2_megatron.checkpoint.rank_group import ALONE
@@ -20,7 +21,7 @@ from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.checkpoint.writer import CheckpointWriter
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.training import CheckpointConfig
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError
 
 
 class Saver:
@@ -110,7 +111,8 @@ def test_a_save_that_does_not_read_back_costs_no_older_checkpoint(tmp_path, monk
     saver = Saver(tmp_path, keep=1)
     saver.save(1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: os.pwrite(descriptor, b"?", 0))
-    with pytest.raises(UserError, match=r"could not save step 2.*does not match its checksum"):
+    monkeypatch.setattr(errors, "RETRY_WAITS", [0])
+    with pytest.raises(TransientError, match=r"could not save step 2.*does not match its checksum"):
         saver.save(2)
     assert [path.name for path in saver.folder.path.iterdir()] == ["step_000001"]
 
@@ -152,8 +154,8 @@ def test_a_hugging_face_folder_is_not_taken_for_ours(tmp_path):
 
 
 def test_a_later_format_is_refused_rather_than_passed_over(tmp_path):
-    rewrite_manifest(Saver(tmp_path).save(1, 2), format_version=2)
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+    rewrite_manifest(Saver(tmp_path).save(1, 2), format_version=99)
+    with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
         open_checkpoint(tmp_path)
 
 

@@ -59,6 +59,7 @@ def test_accumulation_changes_nothing_and_every_0_saves_nothing(unbroken, run_di
         assert column(run_dir, key) == pytest.approx(column(unbroken, key), rel=1e-4)
     assert {path.name for path in run_dir.glob("[!.]*")} == {
         "config.yaml",
+        "data_order.json",
         "metrics.jsonl",
         "run.json",
     }
@@ -72,9 +73,10 @@ def test_config_yaml_holds_the_settings_as_they_were_resolved(unbroken):
 def test_progress_validation_by_source_and_a_trace(tmp_path, run_dir):
     for name, token in (("seen", 7), ("unseen", 9)):
         write_with_megatron(tmp_path / name, [[token] * 200])
+    write_with_megatron(tmp_path / "learnt", [[7] * 201])
     output = train(
         run_dir,
-        f"data.train=[{tmp_path}/seen]",
+        f"data.train=[{tmp_path}/learnt]",
         f"data.valid=[{tmp_path}/seen,{tmp_path}/unseen]",
         "train.valid_every=5",
         "run.peak_tflops=0.01",
