@@ -1,7 +1,9 @@
 """What `m2m prepare` makes of each kind of input, good and bad."""
 
 import gzip
+import itertools
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,8 @@ import zstandard
 from tokenizers import Tokenizer, models
 
 from mamba2_megatron.data.prepare import rows
+from mamba2_megatron.data.prepare.inputs import describe
+from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.data.token_files import open_corpus
 from mamba2_megatron.errors import UserError
 from tests.data.helpers import (
@@ -139,8 +143,10 @@ def test_datasets_picks_the_files_of_a_subset_and_split(tmp_path, monkeypatch):
         (b'{"Text": "x", "TEXT": "y"}', 'has no field "text"'),
         (b'{"text": null}', "has None as"),
         (b'{"text": ["x"]}', r"has \['x'\] as"),
-        (b'{"text": "caf\xe9"}', "is not valid Unicode.*UTF-8"),
-        (b'{"text": "\\ud83d"}', "is not valid Unicode"),
+        (b'{"text": "caf\xe9"}', "is not valid Unicode.*0xE9 at column 14.*UTF-8"),
+        (b'{"text": "\\ud83d"}', r"is not valid Unicode.*escape \\ud83d.*surrogate pair"),
+        (b'{"text": "a\0b"}', r"holds a zero byte \(NUL\) at column 12"),
+        pytest.param(b"[" * 100_000, "is JSON that Python cannot read", id="deep"),
         ('{"text": "x"}'.encode("utf-16-le"), "holds zero bytes, as UTF-16"),
     ],
 )
@@ -168,6 +174,107 @@ def test_bad_parquet_and_txt_are_reported_with_their_place(tmp_path):
             prepare(tmp_path / "out", source)
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"), [(b"caf\xe9", "is not valid Unicode"), (b"a\0b", "holds a zero byte")]
+)
+def test_a_bad_line_of_a_txt_file_goes_alone(tmp_path, capsys, monkeypatch, line, cause):
+    monkeypatch.setattr(rows, "_TXT_DOCUMENT_CHARACTERS", 1000)
+    good = [f"line {i}\n" for i in range(500)]
+    lines = [text.encode() for text in good]
+    for number in (1, 301, 302, 504):
+        lines.insert(number - 1, line + b"\r\n")
+    source = write(tmp_path / "in.txt", b"".join(lines).removesuffix(b"\r\n"))
+    assert "".join(read_texts(prepare(tmp_path / "out", source, "--skip-bad-rows"))) == "".join(
+        good
+    )
+    log = capsys.readouterr().err
+    assert all(f"in.txt, line {number} {cause}" in log for number in (1, 301, 302, 504))
+    assert "Bad rows skipped: 4" in log
+
+
+def test_a_parquet_string_that_is_not_utf8_is_a_bad_row(tmp_path, capsys):
+    cells = pyarrow.array([text.encode() for text in TEXTS[:9]] + [b"caf\xe9", b"", b"last"])
+    source = parquet(tmp_path / "in.parquet", text=cells.view(pyarrow.string()))
+    with pytest.raises(UserError, match=r"in\.parquet, row 10 is not valid.*0xE9 at byte 4"):
+        prepare(tmp_path / "out", source)
+    for _ in range(2):  # files that are prepared already say the same
+        out = prepare(tmp_path / "out", source, "--skip-bad-rows")
+        assert read_texts(out) == [*TEXTS[:9], "last"]
+        assert "Bad rows skipped: 1\nEmpty texts left out: 1\n" in capsys.readouterr().err
+
+
+def test_a_parquet_column_is_read_if_it_is_any_type_of_text(tmp_path):
+    plain = pyarrow.array(TEXTS)
+    for i, cells in enumerate(
+        [plain.dictionary_encode(), plain.cast("large_string"), plain.cast("binary")]
+    ):
+        source = parquet(tmp_path / f"{i}.parquet", text=cells)
+        assert read_texts(prepare(tmp_path / str(i), source)) == TEXTS
+    with pytest.raises(UserError, match=r'has list<.*string> in its column "text"'):
+        prepare(tmp_path / "out", parquet(tmp_path / "lists.parquet", text=[["x"]]))
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.txt", "in.parquet"])
+def test_a_row_past_the_limit_is_a_bad_row(tmp_path, monkeypatch, capsys, name):
+    monkeypatch.setattr(rows, "LONGEST_ROW", 300)
+    monkeypatch.setattr(rows, "_BLOCK_CHARACTERS", 64)
+    longest = 300 - len('{"text": ""}') * (name == "in.jsonl")
+    texts = ["a" * longest, "b" * (longest + 1), "c", "d" * 5000, "e" * longest]
+    source = tmp_path / name
+    if name == "in.parquet":
+        parquet(source, text=texts)
+    else:
+        write(source, jsonl(texts) if name == "in.jsonl" else "\n".join(texts).encode())
+    flags = [source, "--txt-lines"] if name == "in.txt" else [source]
+    with pytest.raises(UserError, match=" 2 is longer than the limit of 67,108,864"):
+        prepare(tmp_path / "out", *flags)
+    assert read_texts(prepare(tmp_path / "out", *flags, "--skip-bad-rows")) == texts[::2]
+    assert " 4 is longer" in capsys.readouterr().err
+    # A job whose turn it is not reads on past that row.
+    prepare(tmp_path / "odd", *flags, "--parts", 2, "--part", 0)
+    assert read_texts(tmp_path / "odd.part-00000-of-00002") == texts[::2]
+
+
+def test_a_huge_line_is_neither_held_nor_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "LONGEST_ROW", 1 << 19)
+    # The file is cut short, which a reader that went on to its end would report instead.
+    source = write(tmp_path / "in.jsonl.gz", gzip.compress(b"a" * 30_000_000, 1)[:-9])
+    tracemalloc.start()
+    with pytest.raises(UserError, match="line 1 is longer than the limit"):
+        prepare(tmp_path / "out", source)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10_000_000
+
+
+def test_zstd_with_the_largest_window_and_skippable_frames_is_read(tmp_path):
+    settings = zstandard.ZstdCompressionParameters(window_log=31, hash_log=10, chain_log=10)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    frame = stream.compress(CLEAN) + stream.flush()
+    assert zstandard.get_frame_parameters(frame).window_size == 2**31
+    skippable = bytes.fromhex("502a4d18 02000000 abcd")  # as pzstd writes
+    source = write(tmp_path / "in.jsonl.zst", skippable + frame + skippable)
+    assert read_texts(prepare(tmp_path / "out", source)) == TEXTS
+
+
+@pytest.mark.parametrize("name", ["in.jsonl.gz", "in.jsonl.zst"])
+def test_a_compressed_file_that_is_cut_anywhere_is_refused(tmp_path, name):
+    compress = gzip.compress if name.endswith(".gz") else zstandard.compress
+    first, second = compress(jsonl(TEXTS[:1])), compress(jsonl(TEXTS[1:2]))
+    options = Options([name], tmp_path / "out", "bytes")
+    for size in itertools.chain(range(len(first)), range(len(first) + 1, len(first + second))):
+        path = write(tmp_path / name, (first + second)[:size])
+        with pytest.raises(UserError, match="cut short"):
+            list(rows.read_blocks(describe(str(path)), options))
+
+
+def test_a_file_that_is_still_being_written_is_refused(tmp_path):
+    found = describe(str(write(tmp_path / "in.jsonl", jsonl(TEXTS[:9]))))
+    write(tmp_path / "in.jsonl", CLEAN)
+    with pytest.raises(UserError, match="changed while the command ran"):
+        list(rows.read_blocks(found, Options(["in.jsonl"], tmp_path / "out", "bytes")))
+
+
 @pytest.mark.parametrize("name", ["in.jsonl.gz", "in.jsonl.zst", "in.parquet"])
 def test_a_download_that_was_cut_short_is_no_corpus(tmp_path, name):
     path = tmp_path / name
@@ -191,14 +298,23 @@ def test_a_download_that_was_cut_short_is_no_corpus(tmp_path, name):
         (["in.jsonl", "--parts", 4], "--part from 0 to 3"),
         (["in.jsonl", "--parts", 4, "--part", 4], "--part from 0 to 3"),
         (["in.jsonl", "--workers", 0], "1 or more"),
+        (["in.jsonl", "--workers", 10**9], "at most 1,024"),
+        (["in.jsonl", "--parts", 10**12, "--part", 0], "at most 99,999"),
+        (["in.jsonl", "--save-every", "nan"], "from 0 to 86,400 seconds"),
+        (["in.jsonl", "--save-every", -1], "from 0 to 86,400 seconds"),
         (["in.jsonl", "--output", "tokens/"], "is a folder"),
+        (["in.jsonl", "--output", "s3://bucket/out"], "is a URL"),
+        (["in.jsonl", "--split", ""], "--split is empty"),
+        ([""], "An INPUT is empty"),
+        (["in.jsonl", "--txt-lines"], "no input is one"),
+        (["in.txt", "--text-key", "body"], "files have none"),
     ],
 )
 def test_a_mistaken_command_is_refused_and_leaves_nothing(
     tmp_path, monkeypatch, arguments, message
 ):
     monkeypatch.chdir(tmp_path)
-    names = {"in.jsonl": CLEAN, "in.csv": b"text\nx\n", "blank.jsonl": b"\n"}
+    names = {"in.jsonl": CLEAN, "in.csv": b"text\nx\n", "in.txt": b"x", "blank.jsonl": b"\n"}
     inputs = {write(tmp_path / name, content) for name, content in names.items()}
     with pytest.raises(UserError, match=message):
         prepare("out", *arguments)

@@ -19,12 +19,17 @@ def looks_held_out(name: str) -> bool:
     return bool(_held_out_words(name))
 
 
+def names_a_split(folder_name: str) -> bool:
+    """Stricter than `looks_held_out`: validation/ holds such files, but dev/ may hold anything."""
+    return folder_name.lower() in ("val", "valid", "validation")
+
+
 def which_are_held_out(names: Sequence[str]) -> list[bool]:
-    words = [_held_out_words(name) for name in names]
+    found = [_held_out_words(name) for name in names]
     # In eval-corpus-train.txt and eval-corpus-test.txt, "eval" names the corpus.
-    has_training = any(_TRAINING & _words(name) for name in names)
-    shared = set.intersection(*words) if has_training else set()
-    return [bool(own - shared) for own in words]
+    has_training = any(_TRAINING & words(name) for name in names)
+    shared = set.intersection(*found) if has_training else set()
+    return [bool(own - shared) for own in found]
 
 
 def refuse_mixture(locations: Sequence[str]) -> bool:
@@ -52,9 +57,9 @@ def _distinguishing_names(locations: Sequence[str]) -> list[str]:
 
 
 def _held_out_words(name: str) -> set[str]:
-    return set(filter(_HELD_OUT.fullmatch, _words(name)))
+    return set(filter(_HELD_OUT.fullmatch, words(name)))
 
 
-def _words(name: str) -> set[str]:
+def words(name: str) -> set[str]:
     """The words of c4-validation.00.json, wiki.test.txt or StoriesValid.txt, in lower case."""
     return {re.sub("[-_ ]", "", word).lower() for word in _WORD.findall(name)}

@@ -53,7 +53,10 @@ def are_held_out(inputs: list[Input], options: Options) -> bool:
         return False
     if held_out.looks_held_out(options.split or ""):
         return True
-    return held_out.refuse_mixture([input.location for input in inputs])
+    locations = [input.location for input in inputs]
+    if held_out.refuse_mixture(locations):
+        return True
+    return all(held_out.names_a_split(Path(location).parent.name) for location in locations)
 
 
 def share_of(inputs: list[Input], part: int, parts: int) -> list[Input]:
@@ -105,11 +108,19 @@ def _folder_files(folder: Path, options: Options) -> list[str]:
 def _local_split_files(folder: Path, options: Options) -> list[str]:
     chosen, in_any_split = _split_files(str(folder), options)
     listing = folders.walk(folder)
-    # `datasets` keeps only the commonest format, and only the names that its patterns know.
+    formats = {Path(name).suffix for name in chosen}
+    # `datasets` keeps only the names that its patterns know, and only the commonest format.
     for path in listing.files:
-        if str(path) not in in_any_split:
-            reason = folders.reason_to_pass_over(path, options)
-            listing.passed_over[path] = reason or "data, but in no split that `datasets` lists"
+        if str(path) in in_any_split:
+            continue
+        reason = folders.reason_to_pass_over(path, options)
+        in_split = (options.split or "train") in held_out.words(str(path.relative_to(folder)))
+        if not reason and in_split and path.suffix not in formats and not options.subset:
+            raise UserError(
+                f"{path} is named as part of the split, but `datasets` leaves it out, as its "
+                "format differs from the others'. Name the split's files, without --split."
+            )
+        listing.passed_over[path] = reason or "data, but in no split that `datasets` lists"
     files = _data_among([Path(name) for name in chosen], listing.passed_over, options)
     if not files:
         raise UserError(f"That split of {folder} holds no files of text. Name the files.")

@@ -1,11 +1,14 @@
 """From a row to its text, or to a report of where and why the row is bad."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.data.prepare.rows import LONGEST_ROW, Block, Row, Unread, find_key
+
+_UTF16 = re.compile("^\udcff\udcfe|^\udcfe\udcff|([^\0]\0){4}")  # its BOM, or every other byte zero
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def _cell(row: Row, options: Options) -> str:
 def _check_characters(line: str) -> None:
     """`line` was decoded with surrogateescape, which turns each bad byte into a surrogate."""
     if "\0" in line:
-        if line.strip("\0") and 3 * line.count("\0") >= len(line):
+        if _UTF16.search(line):
             raise ValueError("holds zero bytes, as UTF-16 does: save the file as UTF-8")
         column = line.index("\0") + 1
         raise ValueError(f"holds a zero byte (NUL) at column {column:,}, as a damaged file may")
