@@ -38,8 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tasks", nargs="*", metavar="TASK", help="with no names, or no --data: the paper's seven")
     add("--include-path", type=Path, metavar="DIR", help="a folder of your own tasks")
     add("--num-fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's)")
+    add("--chat", action="store_true", help="put the tasks' prompts in the chat template")
     add("--limit", type=count, metavar="N", help="score only N samples of each file or task")
-    add("--seq-len", type=count, metavar="T", help="the longest input (default: the run's or 2048)")
+    add("--seq-len", type=count, metavar="T", help="the longest input (default: the model's)")
     add("--batch-size", type=count, default=8, metavar="N", help="rows in one pass (default: 8)")
     add("--output", type=Path, metavar="FILE", help="also write the scores to a new JSON file")
     options.add_placement(parser)
@@ -47,27 +48,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     tasks = _task_names(args)
-    if args.output and (args.output.exists() or not args.output.parent.is_dir()):
-        raise UserError(f"--output {args.output} must be a new file in a folder that exists.")
+    if args.output:
+        _check_output(args.output)
 
     from mamba2_megatron.evaluation.perplexity import open_samples, perplexity
-    from mamba2_megatron.interop.load import data_settings, find_tokenizer, load_model, open_source
+    from mamba2_megatron.generation.chat import ChatTemplate
+    from mamba2_megatron.generation.limits import check_logits
+    from mamba2_megatron.interop import load
 
     # Everything that can be refused comes before the weights.
     device, dtype = options.placement(args)
-    source = open_source(args.source)
-    settings = data_settings(source)
-    settings = replace(settings, seq_len=args.seq_len or settings.seq_len)
-    vocab_size, known = source.model_config.vocab_size, find_tokenizer(source, args.tokenizer)
-    files = {prefix: open_samples(prefix, settings, vocab_size, known) for prefix in args.data}
+    source = load.open_source(args.source)
+    config = source.model_config
+    known = load.find_tokenizer(source, args.tokenizer)
+    context_length = load.context_length(source)
+    settings = load.data_settings(source)
+    settings = replace(settings, seq_len=args.seq_len or min(settings.seq_len, context_length))
+    files = {name: open_samples(name, settings, config.vocab_size, known) for name in args.data}
+    for samples in files.values():
+        rows = min(args.batch_size, len(samples), args.limit or len(samples))
+        check_logits(config, rows, samples.config.seq_len, device, dtype)
     if tasks:
         # Or datasets would report to a server even when a task's files are local.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         from mamba2_megatron.evaluation import harness
 
         tokenizer = known or options.needed_tokenizer(args, source)
+        template = ChatTemplate(tokenizer) if args.chat else None
         manager = harness.find_tasks(tasks, args.include_path)
-    model = load_model(source, device=device, dtype=dtype)
+    model = load.load_model(source, device=device, dtype=dtype)
 
     scores: dict[str, Any] = {"source": args.source, "data": {}, "tasks": {}}
     for prefix, samples in files.items():
@@ -77,16 +86,33 @@ def run(args: argparse.Namespace) -> None:
         )
         print(f"{prefix}: {line.format(**found)}", flush=True)
     if tasks:
-        backend = harness.Harness(model, tokenizer, settings.seq_len, args.batch_size)
+        max_length = args.seq_len or context_length
+        backend = harness.Harness(model, tokenizer, max_length, args.batch_size, template)
         results = harness.run_tasks(backend, manager, tasks, args.num_fewshot, args.limit)
         scores["tasks"] = results["results"]
         print(harness.utils.make_table(results))
     if args.output:
-        args.output.write_text(json.dumps(scores, indent=2, default=float) + "\n")
+        try:
+            with args.output.open("x") as file:
+                file.write(json.dumps(scores, indent=2, default=float) + "\n")
+        except OSError as error:
+            raise UserError(f"Cannot write the scores above to {args.output}: {error}") from error
+
+
+def _check_output(path: Path) -> None:
+    if path.exists() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise UserError(f"--output {path} must be a new file in a folder that you can write to.")
+    from mamba2_megatron.interop.destination import check_not_managed
+
+    check_not_managed(path)
 
 
 def _task_names(args: argparse.Namespace) -> list[str]:
     if args.tasks is None and args.data:
+        for key in ("include_path", "num_fewshot", "chat"):
+            if getattr(args, key) is not None and getattr(args, key) is not False:
+                option = key.replace("_", "-")
+                raise UserError(f"--{option} is for tasks. Add --tasks, or leave it out.")
         return []
     if find_spec("lm_eval") is None:
         raise UserError(
@@ -96,4 +122,7 @@ def _task_names(args: argparse.Namespace) -> list[str]:
     if (args.num_fewshot or 0) < 0:
         raise UserError(f"--num-fewshot is {args.num_fewshot}. It must be 0 or more.")
     # The harness's own command line separates them with commas.
-    return [name for text in args.tasks or PAPER_TASKS for name in text.split(",") if name]
+    names = [name for text in args.tasks or PAPER_TASKS for name in text.split(",") if name]
+    if not names:
+        raise UserError("--tasks has only empty names. With none at all, it runs the paper's.")
+    return names

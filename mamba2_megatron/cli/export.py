@@ -11,6 +11,7 @@ import argparse
 from pathlib import Path
 
 from mamba2_megatron.cli import options
+from mamba2_megatron.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shard-size",
         type=options.positive(float),
-        default=2.0,
         metavar="GB",
         help="the largest safetensors file, and so about the memory needed (default: 2)",
     )
@@ -37,13 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mamba2_megatron.interop.export import export
 
+    if args.shard_size and args.format == "mamba_ssm":
+        raise UserError("mamba_ssm reads its weights from one file. Leave out --shard-size.")
     export(
         args.source,
         args.out,
         library=args.format,
         dtype=options.torch_dtype(args.dtype or "fp32"),
         tokenizer=args.tokenizer,
-        shard_bytes=int(args.shard_size * 1e9),
+        shard_bytes=int((args.shard_size or 2) * 1e9),
         check=not args.no_check,
         overwrite=args.overwrite,
     )

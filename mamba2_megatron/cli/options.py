@@ -1,7 +1,6 @@
 """The arguments that export, generate and eval share."""
 
 import argparse
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -40,10 +39,10 @@ def add_placement(parser: argparse.ArgumentParser) -> None:
     add_dtype(parser, default="bf16 on a GPU, fp32 on the CPU")
 
 
-def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+def positive(kind: Callable[[str], float], most: int = 10**9) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
+        if not 0 < (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most {most:,}")
         return value
 
     return number

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
 from mamba2_megatron.data.tokenizer_folder import holds_tokenizer, read_model_settings
+from mamba2_megatron.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -12,6 +13,21 @@ logger = logging.getLogger(__name__)
 def saved_tokenizer(folder: Path | None) -> TokenizerRecord | None:
     """The one in a source's `tokenizer_folder`, if it has any."""
     return load_tokenizer(str(folder)) if folder and holds_tokenizer(folder) else None
+
+
+def named_tokenizer(name: str, folder: Path | None) -> TokenizerRecord:
+    """The tokenizer `name`, in place of the one in `folder`, whose settings fill its gaps."""
+    named = load_tokenizer(name)
+    try:
+        learnt = saved_tokenizer(folder)
+    except UserError:  # a reason to name another
+        learnt = None
+    if learnt and not _same_vocabulary(learnt, named):
+        logger.warning("The model learnt %s, whose ids differ from %s's.", learnt.name, named.name)
+    joined = _with_model_settings(named, learnt, folder)
+    config = joined.full_config | named.full_config
+    generation = joined.full_generation | named.generation
+    return joined.with_settings(config, generation, joined.max_positions)
 
 
 def disagreement(learnt: TokenizerRecord, data: TokenizerRecord) -> str | None:
@@ -42,12 +58,21 @@ def inherit(
     """
     if tokenizer is None:
         return learnt
+    joined = _with_model_settings(tokenizer, learnt, folder)
+    if tokenizer.config.get("chat_template") not in (None, joined.config.get("chat_template")):
+        logger.warning(
+            "The model keeps its own chat template, which differs from that of the data's "
+            "tokenizer. To change it, give m2m export a --tokenizer."
+        )
+    return joined
+
+
+def _with_model_settings(
+    tokenizer: TokenizerRecord, learnt: TokenizerRecord | None, folder: Path | None
+) -> TokenizerRecord:
     config, generation = tokenizer.full_config, tokenizer.full_generation
     if learnt and _same_vocabulary(learnt, tokenizer):
         kept = {key: value for key, value in learnt.full_config.items() if value is not None}
-        if config.get("chat_template") not in (None, kept.get("chat_template")):
-            whose = "model's" if "chat_template" in kept else "data's"
-            logger.info("The model and the data differ in chat template. The %s is kept.", whose)
         kept["bos_token"] = learnt.full_config["bos_token"]
         if learnt.start_tokens != tokenizer.start_tokens:
             kept = {key: value for key, value in kept.items() if "bos_token" not in key}

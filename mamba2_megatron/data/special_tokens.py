@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Set
+from typing import Any
 
 from tokenizers import Tokenizer, models
 
@@ -44,7 +45,10 @@ def without_special_tokens(definition: str, hidden: Set[str]) -> Tokenizer:
     else:
         model["vocab"] = {renamed.get(token, token): id_ for token, id_ in model["vocab"].items()}
         model["unk_token"] = renamed.get(model["unk_token"], model["unk_token"])
-    if "merges" in model:
+    if "merges" in model:  # BPE
+        if model["unk_token"] is None and not _spells_bytes(content["pre_tokenizer"]):
+            # It would skip a character that it lacks. Looking for this token fails instead.
+            model["unk_token"] = "for a character that the vocabulary lacks"
         prefix = model["continuing_subword_prefix"] or ""
         model["merges"] = [
             [left, right]
@@ -52,3 +56,9 @@ def without_special_tokens(definition: str, hidden: Set[str]) -> Tokenizer:
             if renamed.keys().isdisjoint((left, right, left + right.removeprefix(prefix)))
         ]
     return Tokenizer.from_str(json.dumps(content))
+
+
+def _spells_bytes(pre_tokenizer: dict[str, Any] | None) -> bool:
+    """Some such vocabularies leave out a few control characters, which must not cost a text."""
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer]) if pre_tokenizer else []
+    return any(step["type"] == "ByteLevel" for step in steps)

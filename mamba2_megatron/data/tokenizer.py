@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from mamba2_megatron.data import tokenizer_folder
 from mamba2_megatron.data.special_tokens import added_around_text, without_special_tokens
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.hub import fetch
 
 BYTES = "bytes"
 BYTES_END_TOKEN = 256
+SPACED_ENDINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class TokenizerRecord:
     @cached_property
     def vocab_size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
+
+    @cached_property
+    def missing_ids(self) -> list[int]:
+        """Gaps in the numbering, below `vocab_size`."""
+        return sorted(set(range(self.vocab_size)).difference(self.backend.get_vocab().values()))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -117,6 +122,18 @@ class TokenizerRecord:
         """The text of `ids`. Ids that only pad a model's vocabulary have none."""
         return self.backend.decode(ids, skip_special_tokens=not show_special)
 
+    @cached_property
+    def cleans_up(self) -> bool:
+        """As in transformers 5, never for BPE, whose spaces are those of the text."""
+        wanted = self.config.get("clean_up_tokenization_spaces")
+        return bool(wanted) and not isinstance(self.backend.model, models.BPE)
+
+    def clean_up(self, text: str) -> str:
+        """Decoded text, without the spaces that `clean_up_tokenization_spaces` removes."""
+        for spaced in SPACED_ENDINGS if self.cleans_up else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
     def settings(self) -> dict[str, Any]:
         """What token files store as JSON beside the definition, for `stored_tokenizer`."""
         return {"config": self.config, "generation": self.generation}
@@ -179,10 +196,14 @@ def load_tokenizer(name: str, end_token: str | None = None) -> TokenizerRecord:
     if name == BYTES:
         return _byte_tokenizer()
     folder = Path(name).expanduser()
+    if not name:
+        raise UserError(f"The tokenizer's name is empty. Give a hub name, a folder or {BYTES}.")
     if folder.is_file():
         raise UserError(f"The tokenizer {name} is a file. Name the folder that holds it.")
     if folder.is_dir():
         name = folder.resolve().name
+    elif "/" in name and folder.parent.is_dir():  # a mistyped path must not be sent to the hub
+        raise UserError(f"The tokenizer {folder.absolute()} is not a folder. Check the path.")
     else:
         folder = _download(name)
     found = tokenizer_folder.read(folder, name, end_token)
@@ -208,7 +229,7 @@ def _changed(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, An
 
 def _download(name: str) -> Path:
     try:
-        return fetch(name, *tokenizer_folder.FILES)
+        return tokenizer_folder.fetch_tokenizer(name)
     except UserError as error:
         raise UserError(
             f"The tokenizer {error} Give a hub name such as EleutherAI/gpt-neox-20b, a folder that "

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from mamba2_megatron.data.special_tokens import added_around_text
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.hub import fetch
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,10 @@ OTHER_KINDS = {
 }
 MAX_POSITIONS = "max_position_embeddings"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Older models keep these in config.json.
+SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+# An export suppresses the ids from this one on, as they only pad its vocabulary.
+FIRST_PADDING = "first_padding_token"
 # These classes run tokenizer.json as it is, and have no settings of their own.
 PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # Entries that describe the files or the program that saved them, and are no settings.
@@ -40,6 +45,7 @@ NOT_SETTINGS = {
     *("tokenizer_class", "auto_map", "prepared_with", "added_tokens_decoder", MAX_POSITIONS),
     *("name_or_path", "backend", "is_local", "local_files_only"),
     *("transformers_version", "_from_model_config", "_commit_hash"),
+    *("cache_implementation", "cache_config"),  # these belong to one class of model
 }
 
 
@@ -62,13 +68,21 @@ def default_config(end: str) -> dict[str, Any]:
     }
 
 
-def default_generation(end_token: int) -> dict[str, Any]:
+def default_generation(end_token: int | None) -> dict[str, Any]:
     return dict.fromkeys(TOKEN_IDS, end_token)
 
 
 def as_list(ids: int | list[int] | None) -> list[int]:
     """transformers takes one id, several or none in the same setting."""
     return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def fetch_tokenizer(name: str, *others: str) -> Path:
+    """The cache's folder for a hub model, with its settings, its tokenizer and these `others`."""
+    folder = fetch(name, *FILES, *others)
+    if not (folder / "tokenizer.json").exists():
+        fetch(name, *OTHER_KINDS)  # so that a tokenizer of another kind is refused by name
+    return folder
 
 
 def holds_tokenizer(folder: Path) -> bool:
@@ -97,6 +111,13 @@ def read(folder: Path, name: str, end_token: str | None) -> Found:
                 "--end-token, or as eos_token in tokenizer_config.json."
             )
         _mark_special(tokenizer, [end, *_named_tokens(config)])
+        if config.get("add_bos_token") and not start:
+            logger.warning(
+                "The tokenizer %s sets add_bos_token, but its tokenizer.json adds none. As in "
+                "transformers 5, that file is followed. To change it, set add_bos_token = True on "
+                "the tokenizer in transformers, and save it.",
+                name,
+            )
         _agree_on_added_tokens(tokenizer, config, start, after)
         config.setdefault("bos_token", _first_token(tokenizer, start))
         for role in ("bos_token", "pad_token"):
@@ -114,15 +135,26 @@ def read(folder: Path, name: str, end_token: str | None) -> Found:
 def read_model_settings(folder: Path) -> tuple[dict[str, Any], int | None]:
     """The generation settings and the context length of the model in `folder`."""
     model = _read_json(folder / "config.json")
-    generation = {key: model.get(key) for key in TOKEN_IDS}
-    generation |= _settings_in(_read_json(folder / "generation_config.json"))
-    generation = {key: value for key, value in generation.items() if value is not None}
-    for key in TOKEN_IDS:
+    stated = _settings_in(_read_json(folder / "generation_config.json"))
+    stated = stated or {key: model.get(key) for key in SAMPLING}
+    if model.get("is_encoder_decoder"):  # how to translate or summarise, as in T5 and BART
+        stated = {key: stated.get(key) for key in TOKEN_IDS}
+    pairs = [*((key, model.get(key)) for key in TOKEN_IDS), *stated.items()]
+    generation = {key: value for key, value in pairs if value is not None}
+    for key in (*TOKEN_IDS, "suppress_tokens"):
         ids = generation.get(key, [])
         if not all(type(id_) is int for id_ in (ids if isinstance(ids, list) else [ids])):
             raise UserError(f"{folder}: {key} is {ids!r}. It must be a token id, or a list of ids.")
+    if type(first_padding := generation.pop(FIRST_PADDING, None)) is int:
+        # Tokens may have been added there since, and the next export finds its own padding.
+        suppressed = as_list(generation.pop("suppress_tokens", None))
+        if chosen := [id_ for id_ in suppressed if id_ < first_padding]:
+            generation["suppress_tokens"] = chosen
     saved = _read_json(folder / "tokenizer_config.json")
-    return generation, model.get(MAX_POSITIONS) or saved.get(MAX_POSITIONS)
+    max_positions = model.get(MAX_POSITIONS) or saved.get(MAX_POSITIONS)
+    if max_positions is not None and not (type(max_positions) is int and max_positions > 0):
+        raise UserError(f"{folder}: {MAX_POSITIONS} is {max_positions!r}. It must be 1 or more.")
+    return generation, max_positions
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 from mamba2_megatron.config.data import DataConfig
+from mamba2_megatron.data.model_tokenizer import disagreement
 from mamba2_megatron.data.samples import Samples
 from mamba2_megatron.data.token_files import open_corpus
 from mamba2_megatron.data.tokenizer import TokenizerRecord
@@ -18,10 +19,10 @@ def open_samples(
     prefix: str, settings: DataConfig, vocab_size: int, tokenizer: TokenizerRecord | None
 ) -> Samples:
     corpus = open_corpus(prefix)
-    if tokenizer and corpus.tokenizer and tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+    if tokenizer and corpus.tokenizer and (how := disagreement(tokenizer, corpus.tokenizer)):
         raise UserError(
-            f"{prefix} was made with the tokenizer {corpus.tokenizer.name}, and the model learnt "
-            f"{tokenizer.name}. Prepare the text again with the model's."
+            f"{prefix} was made with the tokenizer {corpus.tokenizer.name}, which does not suit "
+            f"the model: it {how}. Prepare the text again with the model's tokenizer."
         )
     seq_len = max(1, min(settings.seq_len, corpus.token_count - 1))
     return Samples(corpus, replace(settings, seq_len=seq_len), vocab_size)

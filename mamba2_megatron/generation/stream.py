@@ -1,14 +1,16 @@
 """The generation loop. On a GPU each token is one replay of a CUDA graph, sampling included."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.decoder import Decoder
-from mamba2_megatron.generation.sampling import GREEDY, Sampling
+from mamba2_megatron.generation.limits import check_kv_cache
+from mamba2_megatron.generation.sampling import GREEDY, Penalties, Sampling
 from mamba2_megatron.model.language_model import LanguageModel
 
 DRAWS = 256  # steps' worth of random numbers sent to the device at once
@@ -21,18 +23,26 @@ def stream_tokens(
     max_new_tokens: int,
     sampling: Sampling = GREEDY,
     *,
-    end_token: int | None = None,
+    end_token: int | Collection[int] | None = None,
     vocab_size: int | None = None,
+    missing_ids: Collection[int] = (),
 ) -> Iterator[dict[int, int]]:
-    """Yield each step's new tokens by row. A row leaves when it chooses `end_token`.
+    """Yield each step's new tokens by row. A row leaves when it chooses an `end_token`.
 
     Args:
         vocab_size: the tokenizer's. Ids beyond it only pad the model, and are never chosen.
+        missing_ids: gaps in the tokenizer's numbering, which are never chosen either.
     """
     _check_prompts(prompts, model.config.vocab_size)
+    like = model.head_weight
+    ends = [end_token] if isinstance(end_token, int) else end_token or ()
+    capacity = max(map(len, prompts)) + max_new_tokens
+    check_kv_cache(model.config, len(prompts), capacity, like.device, like.dtype)
+    shape = len(prompts), model.config.vocab_size
+    penalties = Penalties(sampling, ends, missing_ids, shape, like.device)
     running = list(range(len(prompts)))
-    for tokens in _all_rows(model, prompts, max_new_tokens, sampling, vocab_size):
-        running = [row for row in running if tokens[row] != end_token]
+    for tokens in _all_rows(model, prompts, max_new_tokens, sampling, penalties, vocab_size):
+        running = [row for row in running if tokens[row] not in ends]
         if not running:
             return
         yield {row: tokens[row] for row in running}
@@ -43,7 +53,7 @@ def generate(
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     sampling: Sampling = GREEDY,
-    **limits: int | None,
+    **limits: Any,
 ) -> list[list[int]]:
     """All of `stream_tokens` at once: the new tokens of each prompt."""
     steps = list(stream_tokens(model, prompts, max_new_tokens, sampling, **limits))
@@ -63,6 +73,7 @@ def _all_rows(
     prompts: Sequence[Sequence[int]],
     steps: int,
     sampling: Sampling,
+    penalties: Penalties,
     vocab_size: int | None,
 ) -> Iterator[list[int]]:
     rows, device = len(prompts), model.head_weight.device
@@ -73,11 +84,13 @@ def _all_rows(
 
     def step() -> None:
         draw = draws if sampling.is_greedy else draws.index_select(1, decoder.steps[None] % DRAWS)
-        tokens.copy_(sampling.choose(decoder.step(tokens)[:, :vocab_size], draw))
+        logits = penalties.apply(decoder.step(tokens), tokens, decoder.steps)
+        tokens.copy_(sampling.choose(logits[:, :vocab_size], draw))
 
     advance = _recorded(step, device) if device.type == "cuda" else step
     # Each prompt's last token is the first step, so every new token is chosen in the same way.
     decoder.prefill([prompt[:-1] for prompt in prompts])
+    penalties.restart(prompts)
     tokens.copy_(torch.tensor([prompt[-1] for prompt in prompts]))
 
     arriving: deque[Callable[[], list[int]]] = deque()

@@ -1,34 +1,38 @@
 """Writing a model as a folder for transformers or mamba_ssm."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from mamba2_megatron.config.model import MAMBA
 from mamba2_megatron.data.tokenizer import TokenizerRecord
+from mamba2_megatron.data.tokenizer_folder import (
+    FIRST_PADDING,
+    as_list,
+    default_generation,
+    read_model_settings,
+)
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.check import check_function, check_round_trip, require_transformers
+from mamba2_megatron.interop.destination import check_destination, draft_of
 from mamba2_megatron.interop.fillers import Fitted
 from mamba2_megatron.interop.formats import MambaSsm, Wrapped, format_for_export, wrapped
 from mamba2_megatron.interop.formats.base import Format, stacked_shape
 from mamba2_megatron.interop.load import (
     DATA_SETTINGS,
     Source,
+    context_length,
     data_settings,
     find_tokenizer,
     open_source,
 )
 from mamba2_megatron.interop.model_card import GROUPED_NORM_SINCE, caveats, model_card
-from mamba2_megatron.interop.pretrained import NOTE, NOTE_VERSION, Pretrained, read_note
+from mamba2_megatron.interop.pretrained import NOTE, NOTE_VERSION, Pretrained
 from mamba2_megatron.interop.weight_files import (
     Planned,
     write_json,
@@ -55,18 +59,18 @@ def export(
     overwrite: bool = False,
 ) -> None:
     """`out` is written only once the whole export exists and has passed its checks."""
-    out = out.expanduser().resolve()
-    _check_destination(out, overwrite)
+    out = check_destination(Path(out), overwrite)
     weights = open_source(source)
     if isinstance(weights, Pretrained) and weights.folder.resolve() == out:
         raise UserError(f"{out} is the source itself. Export to another folder.")
     target = format_for_export(weights.model_config, library)
     fitted = target.fit(weights.model_config)
-    job = _Export(weights, target, fitted, dtype, find_tokenizer(weights, tokenizer))
+    record = find_tokenizer(weights, tokenizer)
+    job = _Export(weights, target, fitted, dtype, record, context_length(weights))
     if check and job.needs_grouped_norm:
         require_transformers(GROUPED_NORM_SINCE)
 
-    with _draft_of(out) as draft:
+    with draft_of(out) as draft:
         job.write(draft, shard_bytes)
         if check:
             check_round_trip(draft, fitted.original, job.read)
@@ -86,6 +90,7 @@ class _Export:
     fitted: Fitted
     dtype: torch.dtype
     tokenizer: TokenizerRecord | None
+    context_length: int
 
     @property
     def needs_grouped_norm(self) -> bool:
@@ -105,6 +110,8 @@ class _Export:
     def write(self, folder: Path, shard_bytes: int) -> None:
         stacks = self.target.tensors(self.fitted.config)
         tensors = {name: self._plan(parts) for name, parts in stacks.items()}
+        if self.tokenizer:
+            self.tokenizer.save(folder)
         if isinstance(self.target, MambaSsm):
             write_json(folder / "config.json", self.target.write(self.fitted.config))
             tensors.setdefault("lm_head.weight", tensors[f"{self.target.embedding}.weight"])
@@ -114,8 +121,6 @@ class _Export:
             write_safetensors(folder, tensors, shard_bytes)
         if isinstance(self.target, Wrapped):
             (folder / f"{wrapped.MODULE}.py").write_text(wrapped.CODE)
-        if self.tokenizer:
-            self.tokenizer.save(folder)
         card = model_card(self.target, self.fitted, self.needs_grouped_norm)
         (folder / "README.md").write_text(card)
         data = asdict(data_settings(self.source))
@@ -139,25 +144,41 @@ class _Export:
         return Planned(shape, dtype, lambda: torch.cat([self.read(name) for name in names]))
 
     def _write_settings(self, folder: Path) -> None:
-        data, dtype = data_settings(self.source), str(self.dtype).removeprefix("torch.")
-        end = self.tokenizer.end_token if self.tokenizer else data.end_token
-        tokens = {"bos_token_id": end, "eos_token_id": end}
-        use_cache = not isinstance(self.target, Wrapped)
-        generation = {**tokens, "pad_token_id": end, "use_cache": use_cache}
+        dtype = str(self.dtype).removeprefix("torch.")
+        generation = self._generation_config()
         write_json(folder / "generation_config.json", generation)
+        end = self.tokenizer.end_token if self.tokenizer else generation["eos_token_id"]
         settings = {
             "architectures": [self.target.class_name],
             "model_type": self.target.model_type,
             **self.target.write(self.fitted.config),
-            **tokens,
+            "bos_token_id": generation["bos_token_id"],
+            "eos_token_id": end,
             "pad_token_id": None,  # or fine-tuning would freeze that row of the embedding
-            "max_position_embeddings": data.seq_len,
+            "max_position_embeddings": self.context_length,
             "dtype": dtype,
             "torch_dtype": dtype,  # for 4.x
         }
         if self.needs_grouped_norm:
             settings |= _lock_out_old_versions(folder, settings)
         write_json(folder / "config.json", settings)
+
+    def _generation_config(self) -> dict[str, Any]:
+        if self.tokenizer:
+            generation = self.tokenizer.full_generation
+            size = self.tokenizer.vocab_size
+            padding = list(range(size, self.fitted.config.vocab_size))
+            # Or sampling would pick ids that the tokenizer cannot decode.
+            if lacking := self.tokenizer.missing_ids + padding:
+                suppressed = {*as_list(generation.get("suppress_tokens")), *lacking}
+                generation |= {"suppress_tokens": sorted(suppressed), FIRST_PADDING: size}
+        else:
+            generation = default_generation(data_settings(self.source).end_token)
+            if folder := self.source.tokenizer_folder:
+                generation |= read_model_settings(folder)[0]
+        if isinstance(self.target, Wrapped):
+            return generation | {"use_cache": False}
+        return {"use_cache": True} | generation
 
 
 def _lock_out_old_versions(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -172,46 +193,3 @@ def _lock_out_old_versions(folder: Path, settings: dict[str, Any]) -> dict[str, 
     for name, content in files.items():
         write_json(folder / name, content)
     return {"configuration_files": list(files)}
-
-
-def _check_destination(out: Path, overwrite: bool) -> None:
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not (out / NOTE).exists():
-        raise UserError(f"{out} exists, and is no earlier export. Name a new or empty folder.")
-    if not overwrite:
-        raise UserError(f"{out} holds an export already. Name another folder, or add --overwrite.")
-
-
-@contextmanager
-def _draft_of(out: Path) -> Iterator[Path]:
-    """A hidden folder, whose files go to `out` unless there is an error."""
-    home = next(folder for folder in (out, *out.parents) if folder.exists())
-    state = _names_in(out)
-    try:
-        with TemporaryDirectory(prefix=".export-", dir=home) as hidden:
-            draft = Path(hidden, "draft")
-            draft.mkdir()
-            yield draft
-            if _names_in(out) - {Path(hidden).name} != state:
-                raise UserError(f"Something else wrote to {out} meanwhile, so it was left alone.")
-            _publish(draft, out)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {out}: {error}") from error
-
-
-def _publish(draft: Path, out: Path) -> None:
-    if not out.exists():
-        out.parent.mkdir(parents=True, exist_ok=True)
-        draft.rename(out)
-        return
-    # Files that the user added stay. With no config.json, a half-replaced folder cannot load.
-    (out / "config.json").unlink(missing_ok=True)
-    for name in _names_in(out).intersection(read_note(out).get("files", [])):
-        (out / name).unlink()
-    for name in sorted(_names_in(draft), key=lambda name: (name == "config.json", name != NOTE)):
-        (draft / name).replace(out / name)
-
-
-def _names_in(folder: Path) -> set[str]:
-    return {path.name for path in folder.glob("*")}

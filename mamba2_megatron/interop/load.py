@@ -13,7 +13,9 @@ from mamba2_megatron.checkpoint.reader import (
 )
 from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
+from mamba2_megatron.data.model_tokenizer import named_tokenizer, saved_tokenizer
+from mamba2_megatron.data.tokenizer import TokenizerRecord
+from mamba2_megatron.data.tokenizer_folder import read_model_settings
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.hub import HUB_NAME
 from mamba2_megatron.interop.pretrained import Pretrained, download
@@ -88,12 +90,22 @@ def data_settings(source: Source) -> DataConfig:
     return DataConfig(**{k: v for k, v in record.get("data", {}).items() if k in DATA_SETTINGS})
 
 
+def context_length(source: Source) -> int:
+    """The most tokens that the model is meant to read: its `max_position_embeddings`."""
+    seq_len = data_settings(source).seq_len
+    folder = source.tokenizer_folder
+    stated = read_model_settings(folder)[1] if folder else None
+    if isinstance(source, Pretrained):
+        return stated or seq_len
+    # Training on short rows does not shorten the context of the model that a run started from.
+    return max(stated or 0, seq_len)
+
+
 def find_tokenizer(source: Source, name: str | None = None) -> TokenizerRecord | None:
     """The tokenizer `name`, or else the one that the model came with, if any."""
-    if not (name or source.tokenizer_folder):
-        return None
-    tokenizer = load_tokenizer(name or str(source.tokenizer_folder))
-    if tokenizer.vocab_size > source.model_config.vocab_size:
+    folder = source.tokenizer_folder
+    tokenizer = named_tokenizer(name, folder) if name is not None else saved_tokenizer(folder)
+    if tokenizer and tokenizer.vocab_size > source.model_config.vocab_size:
         raise UserError(
             f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, and the model only "
             f"{source.model_config.vocab_size}. Name the model's own with --tokenizer."

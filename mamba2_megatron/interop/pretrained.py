@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.data.tokenizer_folder import fetch_tokenizer
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.hub import fetch
 from mamba2_megatron.interop.formats import format_of
@@ -38,7 +39,8 @@ class Pretrained:
 
     @property
     def tokenizer_folder(self) -> Path | None:
-        return self.folder if (self.folder / "tokenizer.json").exists() else None
+        """Where its tokenizer is, if it has one, and its generation settings."""
+        return self.folder
 
     def read(self, name: str) -> Tensor:
         """One whole weight, by its name in our checkpoints, in fp32."""
@@ -120,7 +122,7 @@ def read_note(folder: Path) -> dict[str, Any]:
 
 def download(name: str) -> Path:
     """A hub model's settings, tokenizer and one kind of weights. No code is fetched."""
-    folder = fetch(name, "config.json", NOTE, "tokenizer*.json", "special_tokens_map.json")
+    folder = fetch_tokenizer(name, NOTE)
     _architecture(folder)  # refuse it before the large files
     fetch(name, SAFETENSORS, SAFETENSORS + INDEX, "model-*.safetensors")
     if not any(folder.glob("model*.safetensors")):

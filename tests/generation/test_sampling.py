@@ -2,7 +2,12 @@ import math
 
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.sampling import Sampling
@@ -11,16 +16,18 @@ from mamba2_megatron.generation.sampling import Sampling
 @pytest.mark.parametrize("temperature", [0.5, 2.0])
 @pytest.mark.parametrize("top_k", [0, 1, 5, 100])
 @pytest.mark.parametrize("top_p", [1e-9, 0.8, 1.0])
-def test_the_distribution_is_that_of_transformers(temperature, top_k, top_p):
+@pytest.mark.parametrize("min_p", [0.0, 0.3])
+def test_the_distribution_is_that_of_transformers(temperature, top_k, top_p, min_p):
     expected = logits = torch.randn(1, 20, generator=torch.Generator().manual_seed(0))
     for warp in (
         TemperatureLogitsWarper(temperature),
         TopKLogitsWarper(top_k or 20),
         TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
     ):
         expected = warp(None, expected)
     draws = torch.arange(2000)[:, None] / 2000  # evenly spread, so there is no sampling error
-    chosen = Sampling(temperature, top_k, top_p).choose(logits.expand(2000, -1), draws)
+    chosen = Sampling(temperature, top_k, top_p, min_p=min_p).choose(logits.expand(2000, -1), draws)
     torch.testing.assert_close(
         chosen.bincount(minlength=20) / 2000, expected[0].softmax(0), rtol=0, atol=1e-3
     )

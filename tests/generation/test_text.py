@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -7,6 +8,7 @@ from mamba2_megatron.cli.generate import _print_text
 from mamba2_megatron.cli.main import main
 from mamba2_megatron.data.tokenizer import TokenizerRecord, load_tokenizer
 from mamba2_megatron.generation import text
+from tests.data.tokenizers import KINDS, save_tokenizer
 from tests.interop.models import greedy, random_tokens, save_checkpoint, trained
 
 BYTES = load_tokenizer("bytes")
@@ -25,6 +27,24 @@ def test_a_character_is_held_until_it_is_whole(monkeypatch):
 def test_the_pieces_add_up_for_any_bytes(monkeypatch, prompt):
     for tokens in random_tokens(50, 12).tolist():
         assert "".join(pieces(monkeypatch, BYTES, prompt, tokens)) == BYTES.decode(tokens)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_pieces_add_up_to_what_any_kind_decodes(monkeypatch, tmp_path, kind):
+    folder = save_tokenizer(tmp_path, kind, clean_up_tokenization_spaces=True)
+    tokenizer, choices = load_tokenizer(str(folder)), random.Random(0).choices
+    likely = tokenizer.encode("é🙂\n . ' n't 's 're ve") * 10
+    for prompt in ("", "a state") * 150:
+        tokens = choices([*range(tokenizer.vocab_size), *likely], k=12)
+        whole = tokenizer.decode(tokenizer.encode(prompt) + tokens).removeprefix(prompt)
+        assert "".join(pieces(monkeypatch, tokenizer, prompt, tokens)) == tokenizer.clean_up(whole)
+
+
+def test_fallback_bytes_that_are_no_character_do_not_crash(monkeypatch, tmp_path):
+    tokenizer = load_tokenizer(str(save_tokenizer(tmp_path)))
+    tokens = [tokenizer.backend.token_to_id(name) for name in ("<0x0A>", "<0xE2>", "b")]
+    for prompt in ("a", "a\n", "é"):
+        assert "".join(pieces(monkeypatch, tokenizer, prompt, tokens)) == "\ufffd\ufffdb"
 
 
 def test_the_space_before_the_first_word_is_kept(monkeypatch):

@@ -1,0 +1,40 @@
+"""Refusing work that cannot fit, before any memory is taken for it."""
+
+import os
+
+import torch
+
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.errors import UserError
+
+
+def require_memory(needed: int, device: torch.device | str, what: str, remedy: str) -> None:
+    """`needed` bytes for `what` must be less than all that the device has."""
+    if (device := torch.device(device)).type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    else:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > total:
+        raise UserError(
+            f"{what} would take {needed // 2**30:,} GiB, and the limit is the memory of {device}: "
+            f"{total / 2**30:.0f} GiB. {remedy}"
+        )
+
+
+def check_kv_cache(
+    config: ModelConfig, rows: int, capacity: int, device: torch.device | str, dtype: torch.dtype
+) -> None:
+    layers = config.pattern.count("*")
+    per_token = layers and layers * 2 * config.kv_heads * config.attn_head_dim * dtype.itemsize
+    what = f"The KV cache for {rows} x {capacity:,} tokens"
+    remedy = "Ask for fewer new tokens, or give fewer prompts at once."
+    require_memory(rows * capacity * per_token, device, what, remedy)
+
+
+def check_logits(
+    config: ModelConfig, rows: int, length: int, device: torch.device | str, dtype: torch.dtype
+) -> None:
+    """For scoring, which holds the logits of a whole batch."""
+    what = f"The logits of {rows} x {length:,} tokens"
+    needed = rows * length * config.vocab_size * dtype.itemsize
+    require_memory(needed, device, what, "Lower --batch-size or --seq-len.")
