@@ -1,11 +1,18 @@
-"""Which names of data sets and models may be sent to the Hugging Face hub, and fetching files."""
+"""Hugging Face's files: which names may be sent to the hub, fetching, and reading settings."""
 
+import json
 import re
+import socket
 from pathlib import Path
+from typing import Any
 
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError, is_transient
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")  # OWNER/NAME
+
+
+class HubUnreachable(UserError):
+    """The network or the hub's server failed, which may pass. The name may well be right."""
 
 
 def fetch(name: str, *patterns: str) -> Path:
@@ -16,6 +23,29 @@ def fetch(name: str, *patterns: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's errors share no base class
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"{name} is not a folder, and the hub did not give it: {reason}."
-        ) from error
+        kind = HubUnreachable if _is_outage(error) else UserError
+        raise kind(f"{name} is not a folder, and the hub did not give it: {reason}.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        kind = TransientError if is_transient(error) else UserError
+        raise kind(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"Cannot read {path}: it must hold one JSON object.")
+    return content
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """By the first cause that says: a server's answer, or a connection that failed."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    while error is not None and not isinstance(error, OfflineModeIsEnabled):
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return status == 429 or status >= 500
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -77,6 +77,7 @@ def run(args: argparse.Namespace) -> None:
         template = ChatTemplate(tokenizer) if args.chat else None
         manager = harness.find_tasks(tasks, args.include_path)
     model = load.load_model(source, device=device, dtype=dtype)
+    del source  # which has kept retention from removing its checkpoint
 
     scores: dict[str, Any] = {"source": args.source, "data": {}, "tasks": {}}
     for prefix, samples in files.items():

@@ -92,6 +92,7 @@ def run(args: argparse.Namespace) -> None:
     new_tokens = args.max_new_tokens or settings.max_new_tokens(longest)
     check_kv_cache(source.model_config, len(prompts), longest + new_tokens, device, dtype)
     model = load_model(source, device=device, dtype=dtype)
+    del source  # which has kept retention from removing its checkpoint
 
     if sampling.is_greedy:
         _name_idle_options(args)

@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, processors
 
 from mamba2_megatron.data.special_tokens import added_around_text
-from mamba2_megatron.errors import UserError
-from mamba2_megatron.hub import fetch
+from mamba2_megatron.errors import TransientError, UserError, is_transient
+from mamba2_megatron.hub import fetch, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +123,11 @@ def read(folder: Path, name: str, end_token: str | None) -> Found:
         for role in ("bos_token", "pad_token"):
             if config.get(role) and (id_ := tokenizer.token_to_id(config[role])) is not None:
                 generation.setdefault(f"{role}_id", id_)
+    except UserError:
+        raise
     except (TypeError, ValueError, KeyError, AttributeError, OverflowError, OSError) as error:
+        if is_transient(error):
+            raise TransientError(f"Cannot read {folder}: {error}") from error
         raise UserError(
             f"The settings of the tokenizer in {folder} are not as transformers saves them "
             f"({type(error).__name__}: {error})."
@@ -159,15 +163,7 @@ def read_model_settings(folder: Path) -> tuple[dict[str, Any], int | None]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     """Empty, if there is no such file."""
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"Cannot read {path}: it must hold one JSON object.")
-    return content
+    return read_json(path) if path.exists() else {}
 
 
 def _read_definition(folder: Path, name: str) -> Tokenizer:

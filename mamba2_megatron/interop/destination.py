@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from mamba2_megatron.checkpoint.reader import is_run_or_checkpoint
 from mamba2_megatron.disk import sync
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError, is_transient
 from mamba2_megatron.interop.pretrained import NOTE, read_note
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,8 @@ def draft_of(out: Path) -> Iterator[Path]:
                 raise UserError(f"Something else wrote to {out} meanwhile, so it was left alone.")
             _publish(draft, out)
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {out}: {error}") from error
+        kind = TransientError if is_transient(error) else UserError
+        raise kind(f"Cannot write {out}: {error}") from error
 
 
 def _remove_leftovers(out: Path, prefix: str) -> None:

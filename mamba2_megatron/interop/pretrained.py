@@ -10,7 +10,7 @@ from torch import Tensor
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.data.tokenizer_folder import fetch_tokenizer
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.hub import fetch
+from mamba2_megatron.hub import fetch, read_json
 from mamba2_megatron.interop.formats import format_of
 from mamba2_megatron.interop.formats.base import EMBEDDING, Format, Settings, stacked_shape
 from mamba2_megatron.interop.weight_files import (
@@ -19,7 +19,6 @@ from mamba2_megatron.interop.weight_files import (
     SAFETENSORS,
     OnDisk,
     list_tensors,
-    read_json,
 )
 
 # Beside an export: the model as it was trained, and the files that were written. The weights and

@@ -15,7 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError, is_transient
+from mamba2_megatron.hub import read_json
 
 SAFETENSORS, PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
 
@@ -35,16 +36,6 @@ class Planned:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"Cannot read {path}: it must hold one JSON object.")
-    return content
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -76,7 +67,7 @@ def _list_safetensors(path: Path) -> dict[str, OnDisk]:
         with safe_open(path, "pt") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from error
+        raise _unreadable(path, error) from error
     return {name: OnDisk(tuple(shape), reader(name)) for name, shape in shapes.items()}
 
 
@@ -89,10 +80,16 @@ def _list_pickle(path: Path) -> dict[str, OnDisk]:
             "is refused. Save the model's state dict alone, or as safetensors."
         ) from error
     except (OSError, RuntimeError, EOFError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from error
+        raise _unreadable(path, error) from error
     if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
         raise UserError(f"{path} must hold a state dict: names and tensors, and nothing else.")
     return {name: OnDisk(tuple(t.shape), t.detach().__getitem__) for name, t in tensors.items()}
+
+
+def _unreadable(path: Path, error: Exception) -> Exception:
+    if is_transient(error):
+        return TransientError(f"Cannot read {path}: {error}")
+    return UserError(f"Cannot read {path}: {error}. Download or copy it again.")
 
 
 def write_safetensors(folder: Path, tensors: Mapping[str, Planned], shard_bytes: int) -> None:

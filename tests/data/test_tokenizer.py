@@ -43,7 +43,7 @@ def test_transformers_loads_a_saved_record_as_the_same_tokenizer(bpe_folder, tmp
         record.save(tmp_path / record.name)
         theirs = AutoTokenizer.from_pretrained(tmp_path / record.name)
         assert (theirs.eos_token_id, len(theirs)) == (record.end_token, record.vocab_size)
-        assert theirs(TEXT).input_ids == record.encode(TEXT)
+        assert theirs(TEXT).input_ids == record.encode_with_start(TEXT)
         assert theirs.decode(record.encode(TEXT)) == TEXT
 
 

@@ -1,13 +1,21 @@
 import json
 import math
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from mamba2_megatron import load_model
 from mamba2_megatron.cli import eval as command
 from mamba2_megatron.cli.main import main
-from tests.interop.models import TEXT, trained
+from mamba2_megatron.data.tokenizer import load_tokenizer
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.generation.limits import check_logits
+from tests.data.tokenizers import TEMPLATE, edit_json, from_hub, save_tokenizer
+from tests.interop.models import TEXT, config, scrambled, trained
 
 WORDS = TEXT.decode().split()
 ROWS = [
@@ -72,13 +80,7 @@ def test_perplexity_is_that_of_the_rows(exported, tmp_path, capsys):
     assert "was made with the tokenizer" in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_scores_equal_those_of_the_harness_on_our_export(exported, tmp_path, capsys, monkeypatch):
-    lm_eval = pytest.importorskip("lm_eval")
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
-
+def write_tasks(tmp_path):
     (tasks := tmp_path / "tasks").mkdir()
     (tasks / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     files = dict(data_files={"test": str(tasks / "rows.jsonl")}, cache_dir=str(tmp_path / "cache"))
@@ -87,18 +89,132 @@ def test_scores_equal_those_of_the_harness_on_our_export(exported, tmp_path, cap
         (tasks / f"{name}.yaml").write_text(
             json.dumps(task | {"doc_to_text": "question"} | settings)
         )
-    folder = exported(trained(pattern="M-*-"))
+    return tasks
 
-    ours = scores(tmp_path, folder, "--include-path", str(tasks), "--tasks", *TASKS)["tasks"]
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["bytes", "start token", "chat"])
+def test_scores_equal_those_of_the_harness_on_our_export(
+    exported, tmp_path, capsys, monkeypatch, case
+):
+    lm_eval = pytest.importorskip("lm_eval")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    tasks, chat = write_tasks(tmp_path), case == "chat"
+    if case == "bytes":
+        folder = exported(trained(pattern="M-*-"))
+    else:
+        generation = {"repetition_penalty": 1.5}
+        tokenizer = save_tokenizer(
+            tmp_path / "tokenizer", "unigram", generation=generation, chat_template=TEMPLATE + " "
+        )
+        folder = exported(scrambled(pattern="M-*-"), tokenizer=str(tokenizer))
+    names = [name for name in TASKS if not (chat and name == "whole")]
+
+    options = ["--include-path", str(tasks), *["--chat"] * chat, "--tasks", *names]
+    ours = scores(tmp_path, folder, *options)["tasks"]
     assert "acc_norm" in capsys.readouterr().out
     manager = TaskManager(include_path=tasks, include_defaults=False)
-    backend = HFLM(str(folder), device="cpu")
-    theirs = lm_eval.simple_evaluate(backend, tasks=list(TASKS), task_manager=manager)["results"]
-    for name in TASKS:
+    theirs = lm_eval.simple_evaluate(
+        HFLM(str(folder), device="cpu"),
+        tasks=names,
+        task_manager=manager,
+        apply_chat_template=chat,
+        bootstrap_iters=0,
+    )["results"]
+    for name in names:
         metrics = {key: value for key, value in theirs[name].items() if key.endswith(",none")}
         metrics = {key: value for key, value in metrics.items() if "stderr" not in key}
         assert any(metrics.values())
         assert {key: ours[name][key] for key in metrics} == pytest.approx(metrics, rel=1e-4)
+    if case == "bytes":
+        assert main(["eval", str(folder), "--device=cpu", "--num-fewshot=99", *options]) == 2
+        assert "--num-fewshot 99" in capsys.readouterr().err
+
+
+def requests(*arguments):
+    return [SimpleNamespace(args=each) for each in arguments]
+
+
+@pytest.mark.slow
+def test_a_real_model_gets_the_harnesss_own_answers(tmp_path):
+    pytest.importorskip("lm_eval")
+    from lm_eval.models.huggingface import HFLM
+
+    from mamba2_megatron.evaluation.harness import Harness
+
+    folder = tmp_path / "model"
+    shutil.copytree(
+        from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors"),
+        folder,
+        copy_function=lambda source, link: Path(link).symlink_to(source),
+    )
+    # So that <|im_end|> stops the reply only as a stop string, as for a base model.
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
+    tokenizer = load_tokenizer(str(folder), "<|endoftext|>")
+    assert tokenizer.stop_tokens == [0]
+    ours = Harness(load_model(folder), tokenizer, 48, 2)
+    theirs = HFLM(str(folder), device="cpu", dtype="float32", max_length=48)
+
+    asked = "<|im_start|>user\nWhat is 2 + 2? Be brief.<|im_end|>\n<|im_start|>assistant\n"
+    pairs = requests(("The capital of France is", " Paris"), ("", "Hello"), (asked, "4"))
+    for found, expected in zip(ours.loglikelihood(pairs), theirs.loglikelihood(pairs), strict=True):
+        assert found == (pytest.approx(expected[0], abs=1e-3), expected[1])
+    texts = requests((TEXT.decode() * 3,), ("naïve 🙂",))
+    expected = theirs.loglikelihood_rolling(texts)
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(expected, rel=1e-4)
+    writing = requests(
+        (asked, dict(until=["<|im_end|>"], max_gen_toks=20)),
+        ("One, two, three,", dict(until=["five"], max_gen_toks=8)),
+    )
+    replies = ours.generate_until(writing)
+    assert replies == theirs.generate_until(writing) and replies[0].endswith(".")
+
+
+@pytest.mark.slow
+def test_a_token_that_spans_the_context_and_the_answer_is_scored(tmp_path):
+    pytest.importorskip("lm_eval")
+    from mamba2_megatron.evaluation.harness import Harness
+
+    tokenizer = load_tokenizer(str(save_tokenizer(tmp_path, "unigram")))
+    model = scrambled(pattern="M")
+    backend = Harness(model, tokenizer, 64, 2)
+    tokens = torch.tensor(tokenizer.encode_with_start("the station a"))
+    assert len(tokens) == 4
+    each = -F.cross_entropy(model(tokens[None, :-1])[0], tokens[1:], reduction="none")
+    found = backend.loglikelihood(
+        requests(("the sta", "tion"), ("the sta", "tion a"), (" ", "the"))
+    )
+    expected = [each[1].item(), each[1:].sum().item(), each[0].item()]
+    assert [score for score, _ in found] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(UserError, match="has no tokens"):
+        backend.loglikelihood(requests(("the", "")))
+
+
+@pytest.mark.slow
+def test_perplexity_counts_from_the_start_token(exported, tmp_path, capsys):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", "unigram")
+    folder = exported(scrambled(pattern="M"), tokenizer=str(tokenizer))
+    prefix = prepared(tmp_path, "data", str(folder))
+    tokens = torch.tensor(
+        [[*AutoTokenizer.from_pretrained(tokenizer).encode(TEXT.decode() * 3), 2]]
+    )
+    loss = AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss.item()
+    found = scores(tmp_path, folder, "--data", prefix, "--seq-len=999")["data"][prefix]
+    assert tokens[0, 0] == 1 and found["loss"] == pytest.approx(loss, rel=1e-5)
+    edit_json(folder / "tokenizer.json", post_processor=None)
+    assert main(["eval", str(folder), "--data", prefix]) == 2
+    assert "begin with no start token" in capsys.readouterr().err
+
+
+def test_logits_that_cannot_fit_are_refused():
+    with pytest.raises(UserError, match=r"limit is the memory of cpu.*--batch-size or --seq-len"):
+        check_logits(config(pattern="M"), 10**6, 10**6, "cpu", torch.float32)
 
 
 @pytest.mark.slow
@@ -113,6 +229,9 @@ def test_mistakes_are_refused_before_any_work(tmp_path, monkeypatch, capsys):
     (kept := tmp_path / "scores.json").write_text("mine")
     assert main(["eval", "nowhere", "--data", "x", "--output", str(kept)]) == 2
     assert "must be a new file" in capsys.readouterr().err and kept.read_text() == "mine"
+    for option in ("--num-fewshot=0", "--include-path=.", "--chat"):
+        assert main(["eval", "nowhere", "--data", "x", option]) == 2
+        assert f"{option.partition('=')[0]} is for tasks" in capsys.readouterr().err
     monkeypatch.setattr(command, "find_spec", lambda _: None)
     assert main(["eval", "nowhere"]) == 2
     assert "mamba2-megatron[eval]" in capsys.readouterr().err
