@@ -74,6 +74,8 @@ class Samples:
         """End tokens mark documents where the id is known, which spares a search of the index."""
         tokenizer = self.corpus.tokenizer
         end_token = tokenizer.end_token if tokenizer else self.config.end_token
+        if not self.corpus.end_token_marks_documents:  # it also stands inside them, as in chats
+            end_token = None
         is_first = np.zeros(len(inputs), dtype=bool)
         if end_token is not None:
             is_first[1:] = inputs[:-1] == end_token

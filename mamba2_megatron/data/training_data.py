@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -110,13 +109,16 @@ def _refuse_weights_that_name_files(entries: Sequence[Any]) -> None:
     weights = [entry for entry in entries if not isinstance(entry, str)]
     for index in sorted(Path().glob(f"[0-9]*{INDEX}")) if weights else ():
         name = index.stem.partition(".part-")[0]
-        with suppress(ValueError):
-            if float(name) in weights:
-                raise UserError(
-                    f"data.train is {list(entries)}, which is ambiguous: {name} could be a weight, "
-                    f"or the token files {index.absolute()}. For the files, write ./{name}. For a "
-                    "weight, multiply all the weights by 10."
-                )
+        try:
+            number = float(name)
+        except ValueError:
+            continue
+        if number in weights:
+            raise UserError(
+                f"data.train is {list(entries)}, which is ambiguous: {name} could be a weight, or "
+                f"the token files {index.absolute()}. For the files, write ./{name}. For a weight, "
+                "multiply all the weights by 10."
+            )
 
 
 def _refuse_validating_on(train: Sequence[SourceRecord], valid: Sequence[Corpus]) -> None:

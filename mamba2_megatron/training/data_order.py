@@ -1,5 +1,7 @@
 """Where a run stands in its data when it begins, begins from another run, or resumes."""
 
+import hashlib
+import json
 import logging
 import os
 from dataclasses import replace
@@ -8,6 +10,7 @@ from itertools import combinations
 from pathlib import Path
 
 from mamba2_megatron.checkpoint.manifest import Manifest
+from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.history import DataHistory, Segment
@@ -32,6 +35,18 @@ def open_training_data(config: Config) -> TrainingData:
             f"built-in corpus more than {limit:g} times on purpose, add data=builtin."
         )
     return data
+
+
+def require_same_data(data: TrainingData, ranks: RankGroup) -> None:
+    """Nodes may hold copies of their own, and a stale one would give its ranks other samples."""
+    digest = hashlib.sha256(json.dumps(data.identity()).encode()).hexdigest()[:16]
+    digests = ranks.gather("sources", digest)
+    for rank, theirs in enumerate(digests):
+        if theirs != digests[0]:
+            raise UserError(
+                f"Ranks 0 and {rank} find different tokens in data.train. Give every node the "
+                "same token files, or the same Python release for the built-in corpus."
+            )
 
 
 def new_history(config: Config, data: TrainingData, origin: Manifest | None = None) -> DataHistory:

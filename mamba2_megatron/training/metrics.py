@@ -6,9 +6,10 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from mamba2_megatron.checkpoint.files import replace_file
+from mamba2_megatron.errors import with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +25,12 @@ class MetricsFile:
     def append(self, row: Row) -> None:
         # JSON has no NaN or infinity.
         row = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        with self._path.open("a") as file:
+        with self._open() as file:
             file.write(json.dumps(row) + "\n")
 
     def sync(self) -> None:
         """Call before a save, so that no checkpoint is ahead of the rows on disk."""
-        with self._path.open("a") as file:
+        with self._open() as file:
             os.fsync(file.fileno())
 
     def rewind(self, step: int) -> None:
@@ -44,6 +45,10 @@ class MetricsFile:
                 file.writelines(dropped)
             logger.info("Moved %d rows after step %d to %s.", len(dropped), step, abandoned)
         replace_file(self._path, b"".join(kept))
+
+    def _open(self) -> TextIO:
+        """Only this is retried: a write that failed halfway would leave a torn row."""
+        return with_retries(lambda: self._path.open("a"), f"open {self._path}")
 
 
 def read_rows(run_dir: Path) -> Iterator[Row]:

@@ -27,7 +27,7 @@ def read_order(run_dir: Path) -> DataHistory | None:
     if not path.exists():
         return None
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(with_retries(path.read_bytes, f"read {path}"))
         if content["format_version"] <= FORMAT_VERSION:
             return DataHistory.from_json(content["segments"])
     except (ValueError, KeyError, TypeError) as error:

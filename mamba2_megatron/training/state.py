@@ -16,9 +16,9 @@ from mamba2_megatron.data.history import DataHistory
 from mamba2_megatron.data.model_tokenizer import inherit, saved_tokenizer
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.training_data import TrainingData
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.training.changes import check_changes
-from mamba2_megatron.training.data_order import new_history, resumed_history
+from mamba2_megatron.training.data_order import new_history, require_same_data, resumed_history
 from mamba2_megatron.training.engine import Engine
 from mamba2_megatron.training.initial import InitialWeights, set_initial_weights
 from mamba2_megatron.training.order_file import write_order
@@ -44,6 +44,7 @@ class TrainState:
         self._folder = CheckpointFolder(Path(config.run.dir))
         self._saved_at = time.monotonic()
         self._writer: CheckpointWriter | None = None
+        require_same_data(data, ranks)
 
     def resume(self) -> bool:
         """Load the newest good checkpoint, if there is any. A refusal changes nothing on disk."""
@@ -58,9 +59,6 @@ class TrainState:
             self._open_writer(inherit(self._data.tokenizer, learnt))
             self._load(checkpoint, later_ones_are="damaged")
             logger.info("Resuming from %s.", checkpoint.path)
-        else:  # until start.py calls begin
-            self.history = new_history(self._config, self._data)
-            self._open_writer(self._data.tokenizer)
         if self._ranks.rank == 0:
             self._folder.tidy()
         return bool(steps)
@@ -100,8 +98,13 @@ class TrainState:
             fault = None
         except UserError as error:
             fault = str(error)
-        for found in filter(None, self._ranks.gather("data", fault)):
-            raise UserError(f"{found}\nStep {self.progress.step} was not saved.")
+        faults = self._ranks.gather("data", fault)
+        unsaved = f"Step {self.progress.step} was not saved."
+        if all(faults):
+            raise UserError(f"{faults[0]}\n{unsaved}")
+        for rank, found in enumerate(faults):
+            if found:  # it may be that node's mount, and a resume compares the files anyway
+                raise TransientError(f"On rank {rank}, but not on every rank: {found}\n{unsaved}")
 
     def save_is_overdue(self) -> bool:
         """By this rank's clock."""

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mamba2_megatron.data.order import mix, shuffle
+from mamba2_megatron.data.order import mix, mix_counts, shuffle
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
 
@@ -37,6 +37,7 @@ def test_mix_takes_each_source_in_turn_and_keeps_to_its_share(weights):
     for position in range(3 * total):
         source, before = mix(position, weights)
         assert before == taken[source]
+        assert mix_counts(position, weights) == taken
         taken[source] += 1
         error = max(
             abs(n - (position + 1) * w / total) for n, w in zip(taken, weights, strict=True)

@@ -117,6 +117,39 @@ def test_a_bad_list_of_sources_is_refused(train, message):
         TrainingData(DataConfig(train), 0, 272)
 
 
+@pytest.mark.parametrize(("name", "number"), [("2023", 2023), ("2023_01", 202301), ("1.10", 1.1)])
+def test_a_weight_that_is_also_a_source_is_ambiguous(a, tmp_path, monkeypatch, name, number):
+    monkeypatch.chdir(tmp_path)
+    assert len(load([number, a]).sources) == 1
+    counting(tmp_path / name, 0, 99)
+    with pytest.raises(UserError, match=rf"ambiguous.*write \./{name}\."):
+        load([number, a])
+    assert len(load([f"./{name}", a]).sources) == 2
+
+
+def test_validating_on_training_tokens_is_refused_under_any_name(a, b, tmp_path):
+    copy = counting(tmp_path / "copy", 0, 8 * 50 + 5)
+    for valid in (a, f"{a}.bin", copy):
+        with pytest.raises(UserError, match=r"data\.valid holds the same tokens as .*a in"):
+            load([b, a], [valid])
+
+
+def test_settings_that_would_do_nothing_are_refused(a, b):
+    with pytest.raises(UserError, match=r"data\.valid .* takes no weights"):
+        TrainingData(DataConfig([a], [1, b]), 0, 272)
+    with pytest.raises(UserError, match=r"data\.end_token is 0, but .* with 256"):
+        load([], end_token=0)
+
+
+def test_a_batch_knows_each_rows_source_in_the_order_of_data_train(a, b):
+    data = load([1, a, 3, b])
+    resumed = load([3, b, 1, a]).mixture.changed_to(data.mixture)
+    assert resumed.names == ["b", "a"]
+    for mixture in (None, resumed):
+        batch = data.read(range(20), mixture)
+        assert batch.sources.tolist() == (batch.tokens[:, 0] >= 1000).long().tolist()
+
+
 def test_a_missing_file_is_named_with_its_setting_and_neighbours(a, tmp_path):
     with pytest.raises(UserError, match=rf"(?s)data.valid: .*typo.idx does not exist.*{a}"):
         load([a], [tmp_path / "typo"])

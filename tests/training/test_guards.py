@@ -1,3 +1,4 @@
+import json
 from functools import partial
 
 import pytest
@@ -61,6 +62,10 @@ def test_a_spike_rolls_back_past_its_cause_and_skips_those_batches(run_dir, rank
     assert column(run_dir, "samples") == [4 * n for n in (*range(1, 13), *range(16, 24))]
     assert column(run_dir, "rollbacks") == [0] * 12 + [1] * 8
     assert max(column(run_dir, "loss")[12:]) < column(run_dir, "loss")[0]
+    lines = (run_dir / "metrics.abandoned.jsonl").read_text().splitlines()
+    abandoned = [json.loads(line) for line in lines]
+    assert [row["step"] for row in abandoned] == [13, 14, 15]
+    assert abandoned[-1]["loss"] > 1.5 * abandoned[0]["loss"]
     wrecked = tensors(run_dir / "checkpoints/set_aside/step_000014.rolled_back")
     assert torch.all(wrecked["norm_f.weight"] < 0)
     assert torch.all(tensors(run_dir)["norm_f.weight"] > 0)
@@ -73,3 +78,4 @@ def test_rollbacks_are_bounded_and_can_reach_the_start(run_dir):
     )
     assert output.count("Rolled back to step 0") == 1
     assert "The run has diverged" in output
+    assert f"at step {rows(run_dir)[-1]['step']}, after 1 rollbacks" in output

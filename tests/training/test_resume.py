@@ -1,5 +1,6 @@
 import shutil
 import signal
+from dataclasses import asdict
 from functools import partial
 
 import pytest
@@ -138,6 +139,49 @@ def test_a_refusal_changes_nothing_and_consent_keeps_the_place_in_the_data(halfw
     output = train(halfway, *changes, "run.allow_changes=[train,data.seq_len]")
     assert f"jumps at step 5, from {planned:.4g} to {column(halfway, 'lr')[4]:.4g}" in output
     assert column(halfway, "samples") == [4, 8, 12, 16, 10, 12]  # 16 of 32 tokens are 8 of 64
+
+
+def test_no_consent_lets_a_resume_pass_for_a_start_from_other_weights(unbroken):
+    saved = Manifest.read(unbroken / "checkpoints/step_000004")
+    config = load_config([*SMALL, "train.init_from=base", "run.allow_changes=[train.init_from]"])
+    with pytest.raises(UserError, match=r"another run\.dir.*leave out train\.init_from\.$"):
+        check_changes(saved, config, saved.data)
+    saved.config["train"]["init_from"] = "first"
+    with pytest.raises(UserError, match=r"set train\.init_from=first\.$"):
+        check_changes(saved, config, saved.data)
+
+
+@pytest.mark.slow
+def test_a_run_remembers_where_it_began_through_a_resume_that_does_not_say(unbroken, run_dir):
+    train(run_dir, f"train.init_from={unbroken}", "train.stop_at=1")
+    train(run_dir, "train.stop_at=2")
+    assert "Resuming from" in train(run_dir, f"train.init_from={unbroken}", "train.stop_at=3")
+
+
+def test_no_consent_hands_one_optimizers_state_to_another(unbroken):
+    saved = Manifest.read(unbroken / "checkpoints/step_000004")
+    saved.config["optim"]["name"] = "lion"
+    config = load_config([*SMALL, "run.allow_changes=[optim]"])
+    with pytest.raises(UserError, match=r"(?s)optim\.name was lion.*train\.init_from="):
+        check_changes(saved, config, saved.data)
+
+
+def test_weights_need_consent_but_their_order_in_the_list_does_not(tmp_path):
+    a, b = (write_with_megatron(tmp_path / str(token), [[token] * 99]) for token in (1, 2))
+
+    def launch(sources, *overrides):
+        config = load_config([*SMALL, f"data.train={sources}", *overrides])
+        return config, TrainingData(config.data, 0, 272).identity()
+
+    config, identity = launch([3, a, 1, b])
+    saved = Manifest(4, asdict(config), identity, {})
+    check_changes(saved, *launch([0.25, b, 0.75, a]))
+    with pytest.raises(UserError, match=r"data\.weights was 0\.25 of .*2, .* now 0\.75 of .*2, "):
+        check_changes(saved, *launch([3, b, 1, a]))
+    for consent in ("data.weights", "data.train"):
+        check_changes(saved, *launch([3, b, 1, a], f"run.allow_changes=[{consent}]"))
+    with pytest.raises(UserError, match=r"data\.train was"):
+        check_changes(saved, *launch([a], "run.allow_changes=[data.weights]"))
 
 
 @pytest.mark.parametrize("override", ["model.d_state=32", "model.pattern=M"])
