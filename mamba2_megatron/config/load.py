@@ -1,31 +1,48 @@
-"""From Hydra overrides to a `Config`. OmegaConf goes no further than this file."""
+"""From Hydra overrides and YAML files to a `Config`."""
 
-import difflib
+import logging
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, fields, is_dataclass
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import MarkedYAMLError, YAMLError
 
+from mamba2_megatron.config.files import (
+    CONF_DIR,
+    GLOBAL_GROUPS,
+    GROUPS,
+    copy_for_hydra,
+    find_user_files,
+    read_settings,
+)
+from mamba2_megatron.config.limits import check_limits
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.config.names import OPTIONS, flatten, is_setting, is_within, no_such_setting
+from mamba2_megatron.config.origins import Origin
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.config.training import DEFAULT_OPTIMIZER
+from mamba2_megatron.config.unused import check_unused
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.plugins import provided
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel, and beside it in a checkout.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+logger = logging.getLogger(__name__)
+
+# What run.allow_changes may name besides settings: properties of the data.
+OTHER_CONSENTS = "data.tokenizer", "data.weights", "data.order_version"
 
 # The paper's recipes go by size. Each one here serves from this model.d_model upwards.
 RECIPES = {
@@ -51,86 +68,162 @@ def load_config(
     and takes the place of the default model. `plugins` names the modules that `--plugin` imported.
     """
     overrides = [_prepare(override) for override in overrides]
-    if config_dir and not config_dir.is_dir():
-        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    user_files = find_user_files(config_dir) if config_dir else {}
     optimizers = [kind.name for _, kind in provided("OPTIMIZERS", plugins)]
-    try:
-        tree, choices = _compose(overrides, config_dir, optimizers)
+    with _hydra(user_files, optimizers):
+        if user_files:
+            _origins(overrides, user_files)  # whose errors name the file, as Hydra's do not
+        tree, choices = _compose(overrides)
+        automatic = []
         if choices["recipe"] is None:
             width = architecture.d_model if architecture else tree.model.d_model
             recipe = RECIPES[max(start for start in RECIPES if start <= max(width, 0))]
-            tree, _ = _compose([*overrides, f"recipe={recipe}"], config_dir, optimizers)
+            automatic = [f"recipe={recipe}"]
+            tree, _ = _compose([*overrides, *automatic])
+        origins = _origins(overrides, user_files, *automatic)
         if "${now:" in str(cast(dict, OmegaConf.to_container(tree.run))["dir"]):
             raise UserError(
                 "run.dir must not depend on the clock: each rank, and a requeued job, would get "
                 "another folder. Give the run a fixed name."
             )
         config = cast(Config, OmegaConf.to_object(tree))
-    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
-        raise UserError(_explain(error)) from None
 
     if choices["optim"] in optimizers and config.optim.name == DEFAULT_OPTIMIZER:
         config.optim.name = choices["optim"]  # also if the user's file for it does not say so
     if architecture:
-        keys = {".".join(re.split("[.=]", override.lstrip("+"))[:2]) for override in overrides}
-        whole = "model.tiny" in keys or choices["model"] != "tiny"
-        chosen = [key for key in asdict(architecture) if whole or f"model.{key}" in keys]
-        _adopt(config, architecture, chosen)
+        _adopt(config, architecture, origins)
     name = choices["experiment"] or ("continued" if config.train.init_from else choices["model"])
-    config.run.dir = str(Path(config.run.dir or f"runs/{name}").expanduser())
-    return config.with_plugins(plugins)
+    config.run.dir = _run_folder(config.run.dir or f"runs/{name}")
+    check_limits(config)
+    _check_consents(config.run.allow_changes)
+    if config.train.init_from and not architecture:
+        return config  # for the caller to find the architecture, and come again
+    config = config.with_plugins(plugins)
+    check_unused(config, origins)
+    _log_unused_arguments(config, origins, config_dir, plugins)
+    return config
 
 
-def _compose(
-    overrides: list[str], config_dir: Path | None, optimizers: list[str]
-) -> tuple[DictConfig, dict[str, Any]]:
+@contextmanager
+def _hydra(user_files: dict[str, Path], optimizers: list[str]) -> Iterator[None]:
+    """Hydra, on a copy of the user's files, with its errors explained."""
     ConfigStore.instance().store("schema", Config)
     # Hydra takes the first file of a name that it finds, so the user's groups come before ours.
-    with TemporaryDirectory() as first, initialize_config_dir(first, version_base="1.3"):
+    with TemporaryDirectory() as temporary, initialize_config_dir(temporary, version_base="1.3"):
+        first = Path(temporary).resolve()
         shutil.copy(CONF_DIR / "config.yaml", first)
-        Path(first, "optim").mkdir()
-        for name in optimizers:  # a plugin's starts from the default's settings
-            shutil.copy(CONF_DIR / f"optim/{DEFAULT_OPTIMIZER}.yaml", f"{first}/optim/{name}.yaml")
-        originals = _copy_groups(config_dir, Path(first)) if config_dir else {}
-        search = f"hydra.searchpath=[{_quote(f'file://{CONF_DIR}')}]"
+        default_optimizer = CONF_DIR / f"optim/{DEFAULT_OPTIMIZER}.yaml"
+        copy_for_hydra({f"optim/{name}": default_optimizer for name in optimizers}, first)
+        copy_for_hydra(user_files, first)
         try:
-            tree = compose("config", [*overrides, search], return_hydra_config=True)
-        except MarkedYAMLError as error:
-            if error.problem_mark and (path := originals.get(Path(error.problem_mark.name))):
-                OmegaConf.load(path)  # fails likewise, but names the user's own file and line
+            try:
+                yield
+            except MarkedYAMLError as error:
+                for name, path in user_files.items():
+                    if (
+                        error.problem_mark
+                        and Path(error.problem_mark.name) == first / f"{name}.yaml"
+                    ):
+                        OmegaConf.load(path)  # fails likewise, but names the user's file and line
+                raise
+        except UserError:
             raise
+        except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+            raise UserError(_explain(error, user_files)) from None
+
+
+def _with_our_groups(overrides: Sequence[str]) -> list[str]:
+    return [*overrides, f"hydra.searchpath=[{_quote(f'file://{CONF_DIR}')}]"]
+
+
+def _compose(overrides: list[str]) -> tuple[DictConfig, dict[str, Any]]:
+    tree = compose("config", _with_our_groups(overrides), return_hydra_config=True)
     with open_dict(tree):
         choices = dict(tree.pop("hydra").runtime.choices)
     return tree, choices
 
 
-def _copy_groups(source: Path, target: Path) -> dict[Path, Path]:
-    """Copy a user's files into the form that Hydra needs, and return each copy's original."""
-    header = "# @package _global_\n"  # an experiment's very first line, with no byte-order mark
-    originals = {}
-    for path in source.glob("*/[!.]*"):
-        if path.suffix.lower() in (".yaml", ".yml"):
-            group, text = path.parent.name, path.read_text("utf-8-sig")
-            if group in ("experiment", "recipe") and not text.startswith(header):
-                text = header + text
-            copy = target.resolve() / group / f"{path.stem}.yaml"
-            copy.parent.mkdir(exist_ok=True)
-            copy.write_text(text, "utf-8")
-            originals[copy] = path
-    return originals
+def _origins(overrides: list[str], user_files: dict[str, Path], *automatic: str) -> list[Origin]:
+    """The files that Hydra merges, in its order, and last the command line."""
+    loader = GlobalHydra.instance().config_loader()
+    merged = loader.compute_defaults_list(
+        "config", _with_our_groups([*overrides, *automatic]), RunMode.RUN
+    )
+    named = [override.replace("=", "/", 1).removesuffix(".yaml") for override in overrides]
+    origins = []
+    for entry in merged.defaults:
+        name, package = (entry.config_path or "").removesuffix(".yaml"), entry.package or ""
+        group, ours = name.partition("/")[0], CONF_DIR / f"{name}.yaml"
+        shipped = read_settings(ours, package) if group in GROUPS and ours.exists() else {}
+        if path := user_files.get(name):
+            values = read_settings(path, package)
+            origins.append(Origin(str(path), group, values, True, name in named, shipped))
+        elif shipped:
+            origins.append(Origin(name.replace("/", "=", 1), group, shipped, False, name in named))
+    values = {}
+    for override in OverridesParser.create().parse_overrides(overrides):
+        key, value = override.key_or_group, override.value()
+        if isinstance(value, dict) or key not in GROUPS:
+            values |= flatten({key: value})
+    return [*origins, Origin("the command line", "", values, is_users=True)]
 
 
-def _adopt(config: Config, architecture: ModelConfig, chosen: list[str]) -> None:
-    for key in chosen:
-        asked, actual = getattr(config.model, key), getattr(architecture, key)
-        if key == "options":  # those that are left out come from the architecture
-            asked = actual | asked
-        if asked != actual and key != "plugins":
+def _adopt(config: Config, architecture: ModelConfig, origins: list[Origin]) -> None:
+    """Take the architecture of `train.init_from`, unless the settings ask for another."""
+    stated = set()
+    for origin in origins:
+        if origin.name == "model=tiny" and not origin.was_named:
+            continue  # the default
+        stated |= {"model"} if origin.group == "model" else origin.values.keys()
+    actual = flatten(asdict(architecture), "model.")
+    for name, asked in flatten(asdict(config.model), "model.").items():
+        if is_within(name, *stated) and name != "model.plugins" and asked != actual.get(name):
             raise UserError(
-                f"model.{key} is {asked}, but train.init_from={config.train.init_from} has "
-                f"{actual}. Leave out the model settings: the architecture comes from there."
+                f"{name} is {asked}, but train.init_from={config.train.init_from} has "
+                f"{actual.get(name)}. Leave out the model settings: the architecture comes from "
+                "there."
             )
     config.model = architecture
+
+
+def _run_folder(given: str) -> str:
+    if re.match(r"[A-Za-z][\w+.-]*://", given):
+        raise UserError(
+            f"run.dir={given} is a URL. Give a folder on a file system that every node mounts, and "
+            "copy checkpoints from there."
+        )
+    try:
+        return str(Path(given).expanduser())
+    except RuntimeError:
+        raise UserError(
+            f"run.dir={given} is in no known home folder. Give its full path."
+        ) from None
+
+
+def _check_consents(names: list[str]) -> None:
+    for name in names:
+        if not is_setting(name) and name not in OTHER_CONSENTS:
+            raise UserError(f"run.allow_changes names {name}. {no_such_setting(name)}")
+
+
+def _log_unused_arguments(
+    config: Config, origins: list[Origin], config_dir: Path | None, plugins: Sequence[str]
+) -> None:
+    if config_dir and not any(origin.is_users and origin.group for origin in origins):
+        logger.warning(
+            "No file in --config-dir %s is read. Choose one, as experiment=NAME chooses %s.",
+            config_dir,
+            config_dir / "experiment/NAME.yaml",
+        )
+    if config_dir and (path := config_dir / "config.yaml").exists():
+        logger.warning("%s is not read. Put your settings in an experiment.", path)
+    for plugin in plugins:
+        if plugin not in (*config.model.plugins, *config.optim.plugins):
+            logger.warning(
+                "--plugin %s has no effect, because neither model.pattern nor optim= chooses "
+                "anything of it.",
+                plugin,
+            )
 
 
 def _prepare(override: str) -> str:
@@ -143,10 +236,12 @@ def _prepare(override: str) -> str:
             f"{override!r} is not of the form KEY=VALUE. If it is the end of a value with a space, "
             "put quotes around the whole override."
         )
-    if key.split(".")[:2] in (["model", "options"], ["optim", "options"]):
-        return f"++{override}"  # a plugin declares these, and they are checked against it
-    if key not in _known_keys():
-        raise UserError(_no_such_setting(key))
+    if not is_setting(key) and key not in GLOBAL_GROUPS:
+        raise UserError(no_such_setting(key))
+    if key in GROUPS and (value == "null" or value.startswith("[")):
+        raise UserError(f"{override}: name one file of that group, or leave this out.")
+    if is_within(key, *OPTIONS):
+        return f"++{override}"
     if value == "null" or value.startswith(("'", '"')):
         return override
     if key in ("run.dir", "train.init_from"):
@@ -162,7 +257,7 @@ def _quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _explain(error: BaseException) -> str:
+def _explain(error: BaseException, user_files: dict[str, Path]) -> str:
     if isinstance(error, OverrideParseException):
         return (
             f"Cannot read the override {error.override!r}. Put quotes, inside the "
@@ -171,33 +266,16 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = (error.missing_cfg_file or "").partition("/")
         nested = [f"{path.parent.name}/{path.stem}" for path in CONF_DIR.glob(f"{group}/*/*.yaml")]
-        choices = ", ".join([*error.options, *sorted(nested)])
+        nested += [own.partition("/")[2] for own in user_files if own.startswith(f"{group}/")]
+        choices = ", ".join(dict.fromkeys([*error.options, *sorted(nested)]))
         plugin = " Or add --plugin with its module." if group == "optim" else ""
         return f"There is no {group}={name}. Choose from: {choices}.{plugin}"
     if isinstance(error, HydraException) and isinstance(error.__context__, OmegaConfBaseException):
         error = error.__context__
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
-        return _no_such_setting(str(error.full_key))
+        return no_such_setting(str(error.full_key))
     if isinstance(error, OmegaConfBaseException):
         if "is not a ListConfig" in str(error):
             return f"{error.full_key} is a list. Put it in brackets: '{error.full_key}=[...]'."
         return f"{error.full_key or 'A setting is wrong'}: {str(error).splitlines()[0]}"
     return " ".join(str(error).split())
-
-
-def _no_such_setting(key: str) -> str:
-    close = [name for name in _known_keys() if name.endswith(f".{key}")]
-    close += difflib.get_close_matches(key, _known_keys(), n=1)
-    hint = f"Did you mean {close[0]}?" if close else "`m2m train --show` lists them all."
-    return f"There is no setting {key}. {hint}"
-
-
-def _known_keys() -> list[str]:
-    return [*_setting_names(Config), "recipe", "experiment"]
-
-
-def _setting_names(schema: Any, prefix: str = "") -> Iterator[str]:
-    for field in fields(schema):
-        yield prefix + field.name
-        if is_dataclass(field.type):
-            yield from _setting_names(field.type, f"{prefix}{field.name}.")

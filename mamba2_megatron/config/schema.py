@@ -8,6 +8,7 @@ from typing import Self
 import yaml
 
 from mamba2_megatron.config.data import DataConfig, parse_sources
+from mamba2_megatron.config.limits import check_limits
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.parallel import Job, ParallelConfig, check_layout
 from mamba2_megatron.config.training import (
@@ -72,6 +73,7 @@ class Config:
         return replace(self, train=replace(self.train, precision=precision))
 
     def _check(self) -> None:
+        check_limits(self)
         for group in (self.model, self.train, self.optim, self.run, self.checkpoint, self.guard):
             group.check()
         if self.data.seq_len < 1:
@@ -101,5 +103,6 @@ class Config:
         share = job.global_batch // layout.dp(job.world_size)
         # A pipeline idles for pp - 1 micro-batches in each step, so it needs many.
         most = share if layout.pp == 1 else share // (4 * layout.pp)
-        sizes = range(min(most, int(ACTIVATION_BUDGET / per_sequence)), 0, -1)
+        largest = min(most, int(ACTIVATION_BUDGET / per_sequence))
+        sizes = (n for n in range(largest, 0, -1) if share % n == 0)
         return next((n for n in sizes if not replace(job, micro_batch=n).obstacle(layout)), 1)

@@ -64,6 +64,13 @@ class OptimConfig:
         _, kind = self._find(self.plugins)
         return kind(self)
 
+    def fallback(self) -> "OptimizerKind":
+        """The optimizer of the weights that `kind` does not claim."""
+        return replace(self, name=DEFAULT_OPTIMIZER).kind()
+
+    def warmup_length(self, steps: int) -> int:
+        return round(self.warmup_share * steps) if self.warmup_steps is None else self.warmup_steps
+
     def with_plugins(self, plugins: Sequence[str]) -> Self:
         """Naming the plugin that it needs, and with every option, in case a default changes."""
         if self.name == DEFAULT_OPTIMIZER and not plugins:
@@ -82,7 +89,7 @@ class OptimConfig:
             raise UserError(
                 f"optim={self.name} has no option optim.options.{unknown[0]}. {choices}"
             )
-        for kind in chosen, replace(self, name=DEFAULT_OPTIMIZER).kind():
+        for kind in chosen, self.fallback():
             kind.check(parallel)
             if reason := kind.unsupported_reason(parallel, world_size):
                 raise UserError(f"{reason}.")
@@ -134,6 +141,10 @@ class RunConfig:
     def check(self) -> None:
         _at_least(1, "run", self, "log_every")
         _above(0, "run", self, "peak_tflops")
+        if min(self.profile_steps, default=1) < 1:
+            raise UserError(f"run.profile_steps is {self.profile_steps}, but steps count from 1.")
+        if self.wandb.project == "":  # most likely a shell variable that is not set
+            raise UserError("run.wandb.project is empty. Give it a name, or null.")
 
 
 @dataclass

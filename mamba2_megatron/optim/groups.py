@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mamba2_megatron.config.training import OptimConfig
-from mamba2_megatron.optim.adamw import AdamW
 from mamba2_megatron.optim.kind import FP32_BYTES, OptimizerKind, Shape, Slot, UpdateCost
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 
@@ -46,8 +45,8 @@ class OptimizerCosts(NamedTuple):
 
 
 def assign_groups(specs: Iterable[ParamSpec], config: OptimConfig) -> dict[str, OptimizerGroup]:
-    """The group of each weight, by its name. AdamW takes those that `optim.name` leaves."""
-    chosen, fallback, untrained = config.kind(), AdamW(config), _Untrained(config)
+    """The group of each weight, by its name. The fallback takes those left unclaimed."""
+    chosen, fallback, untrained = config.kind(), config.fallback(), _Untrained(config)
 
     def kind_of(spec: ParamSpec) -> OptimizerKind:
         if spec.role == Role.CONSTANT:

@@ -9,15 +9,15 @@ from torch import Tensor
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import param_specs
-from mamba2_megatron.optim.adamw import AdamW
 from mamba2_megatron.optim.groups import assign_groups
 from mamba2_megatron.optim.kind import OptimizerKind, Shape, Slot
 
 
 def check_optimizer(config: Config, device: torch.device) -> None:
     optim = config.optim
-    AdamW(optim).check_device(device)
-    if optim.name == AdamW.name:
+    fallback = optim.fallback()
+    fallback.check_device(device)
+    if optim.name == fallback.name:
         return
     kind = optim.kind()
     kind.check_device(device)
@@ -26,8 +26,8 @@ def check_optimizer(config: Config, device: torch.device) -> None:
     claimed = [spec.shape for spec in specs if groups[spec.name].kind.name == kind.name]
     if not claimed:
         raise UserError(
-            f"optim={kind.name} claims none of this model's weights, so AdamW would update them "
-            "all. Leave it out, or mend its `claims`."
+            f"optim={kind.name} claims none of this model's weights, so {fallback.name} would "
+            "update them all. Leave it out, or mend its `claims`."
         )
     # A kind that needs whole weights may need their true shapes too.
     shape = (6, 8) if kind.elementwise else min(claimed, key=math.prod)

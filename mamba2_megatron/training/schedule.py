@@ -10,7 +10,7 @@ def learning_rate(step: int, steps: int, optim: OptimConfig) -> float:
 
     Steps count from 1.
     """
-    warmup = round(optim.warmup_share * steps) if optim.warmup_steps is None else optim.warmup_steps
+    warmup = optim.warmup_length(steps)
     if step <= warmup:
         return optim.lr * step / warmup
     floor = min(optim.min_lr, optim.lr)

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mamba2_megatron.config.load import CONF_DIR, load_config
+from mamba2_megatron.config.files import CONF_DIR
+from mamba2_megatron.config.limits import LIMITS
+from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 
@@ -33,11 +35,22 @@ from mamba2_megatron.errors import UserError
         ("run.dir=", "run.dir is empty"),
         ("run.dir=runs/${now:%H}", "must not depend on the clock"),
         ("files", "KEY=VALUE"),
+        ("run.dir=s3://bucket/run", "run.dir=s3://bucket/run is a URL"),
+        ("run.allow_changes=[optim.rl]", "names optim.rl. There is no setting optim.rl. Did you"),
+        ("run.profile_steps=[0,1]", "steps count from 1"),
+        ("experiment=[pile_130m,pile_370m]", "name one file"),
+        ("run.dir=~nobody-has-this-name/run", "no known home folder"),
+        ("run.wandb.project=", "run.wandb.project is empty"),
+        ("model.d_model=1000000000", "model.d_model is 1,000,000,000, and the limit is 65,536"),
+        ("train.global_batch=10000000000", "and the limit is 1,048,576"),
+        ("model=mamba2_130m train.global_batch=1000000", "x data.seq_len is 2,048,000,000"),
+        pytest.param(f"model.pattern={'M' * 1025}", "is 1,025, and the limit is 1,024", id="deep"),
+        ("parallel.tp=100000000000", "and the limit is 65,536"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(override, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        load_config([override]).for_ranks(1)
+        load_config(override.split()).for_ranks(1)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +135,13 @@ def test_an_initial_model_sets_the_architecture_and_the_recipe():
     for override in ("model.d_state=8", "model=tiny_hybrid"):
         with pytest.raises(UserError, match="Leave out the model settings"):
             load_config(["train.init_from=x", override], architecture=architecture)
+
+
+def test_the_manual_has_every_limit():
+    lines = (CONF_DIR.parent / "docs/configuration.md").read_text().splitlines()
+    for limit, names in LIMITS.items():
+        [line] = [line for line in lines if line.startswith(f"| {limit:,} |")]
+        assert all(f"`{name}`" in line for name in names)
 
 
 def test_the_manual_has_every_setting_of_the_trainer():

@@ -135,6 +135,7 @@ def test_state_cannot_be_replaced_by_a_tensor_that_would_not_be_saved():
         ("optim=lion optim.options.beta=0.9", 1, "Its options are: beta1, beta2, lr_scale"),
         ("optim=lion optim.options.beta1=high", 1, "optim.options.beta1: Value 'high'"),
         ("optim.options.beta1=0.9", 1, "optim=adamw has no option optim.options.beta1"),
+        ("optim=rows optim.eps=1e-6", 1, "optim.eps has no effect, because optim=rows does not"),
         ("optim=loin", 1, "--plugin"),
         ("optim.name=loin", 1, "Choose from: adamw, lion"),
         ("optim=unit", 1, "updates the shards of a weight differently"),
