@@ -1,5 +1,6 @@
 """Preflight: starting the process group, and naming the nodes that cannot take part."""
 
+import errno
 import os
 import socket
 import threading
@@ -13,6 +14,7 @@ from mamba2_megatron.config.training import GuardConfig
 from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.runtime.control_store import ControlStore
 from mamba2_megatron.runtime.device import CUDA_ADVICE, cuda_failure
+from mamba2_megatron.runtime.limits import open_files_advice
 
 NO_ANSWER = "the first collective did not finish"
 
@@ -56,7 +58,10 @@ def start_process_group(control: ControlStore, device: torch.device, guard: Guar
     if faults:
         # Ranks that only waited are the victims of those that have an error of their own.
         causes = {rank: fault for rank, fault in faults.items() if fault != NO_ANSWER}
-        raise TransientError(name_faults(causes or faults, nodes))
+        message = name_faults(causes or faults, nodes)
+        if os.strerror(errno.EMFILE) in message:
+            raise UserError(f"{message}\n{open_files_advice()}")
+        raise TransientError(message)
 
 
 def _try_collective(

@@ -1,8 +1,10 @@
 """From checked settings to a running loop: claim the folder, build the parts, load the state."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.utils.deterministic
@@ -39,6 +41,7 @@ def train(
         ExitStack() as lock,
         DistributedRuntime(launch, config.guard) as runtime,
         explained(config, runtime),
+        _restoring_determinism(),
     ):
         with runtime.same_on_every_node():
             _require_libraries(config, runtime.device)
@@ -96,6 +99,20 @@ def _train(
             runtime.expect_io()
             state.finish_saving()  # the ranks are sound, so a save under way can end well
             raise
+
+
+@contextmanager
+def _restoring_determinism() -> Iterator[None]:
+    """It is a setting of the whole process, which may have other work to do after training."""
+    settings: Any = torch.utils.deterministic
+    enabled = torch.are_deterministic_algorithms_enabled()
+    fills = settings.fill_uninitialized_memory
+    try:
+        yield
+    finally:
+        if enabled != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(enabled)
+        settings.fill_uninitialized_memory = fills
 
 
 def _require_libraries(config: Config, device: torch.device) -> None:

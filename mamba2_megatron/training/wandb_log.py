@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,9 @@ class WandbLog:
                     "wandb did not start, so it logs offline. Upload that later with: wandb sync "
                     "%s/offline-run-*\nThe cause: %s",
                     self._folder,
-                    error,
+                    _cause(error),
                 )
+                _end_service()
         try:
             self._run = self._start(mode="offline")
         except wandb.errors.UsageError as error:
@@ -61,9 +63,10 @@ class WandbLog:
         except Exception as error:
             logger.warning(
                 "wandb did not finish: %s\nUpload the rest with: wandb sync %s/latest-run",
-                error,
+                _cause(error),
                 self._folder,
             )
+            _end_service()
 
     def _start(self, mode: Any) -> Any:
         import wandb
@@ -89,5 +92,20 @@ class WandbLog:
         return run
 
     def _give_up(self, error: Exception) -> None:
-        logger.warning("wandb failed, so rows now go to metrics.jsonl alone. The cause: %s", error)
+        logger.warning(
+            "wandb failed, so rows now go to metrics.jsonl alone. The cause: %s", _cause(error)
+        )
         self._run = None
+        _end_service()
+
+
+def _end_service() -> None:
+    """After a failure, wandb's helper process would hold on to the run's id, and fail at exit."""
+    import wandb
+
+    with suppress(Exception):
+        wandb.teardown()
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or type(error).__name__
