@@ -10,14 +10,16 @@ SIGTERM, SIGUSR1, SIGHUP or Ctrl-C saves and stops the run, and the same command
 
 import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.errors import TransientError, UserError
+from mamba2_megatron.hub import HubUnreachable
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.runtime.signals import on_stop_signal
 
@@ -67,8 +69,18 @@ def plugin_arguments(args: argparse.Namespace) -> list[str]:
     return [f"--plugin={given}" for given in args.plugin]
 
 
+@contextmanager
+def _hub_outage_is_transient() -> Iterator[None]:
+    """So that a queued job is requeued, where a person at a terminal would simply be told."""
+    try:
+        yield
+    except HubUnreachable as error:
+        raise TransientError(str(error)) from error
+
+
 def run(args: argparse.Namespace) -> int:
-    config = load_settings(args.overrides, args.config_dir, args.plugins)
+    with _hub_outage_is_transient():
+        config = load_settings(args.overrides, args.config_dir, args.plugins)
     if args.show:
         print(config.to_yaml(), end="")
         return Exit.DONE
@@ -87,7 +99,8 @@ def run(args: argparse.Namespace) -> int:
         from mamba2_megatron.training.start import train
 
         source = config.train.init_from
-        return train(config, launch, stop, partial(open_source, source) if source else None)
+        open_initial = _hub_outage_is_transient()(partial(open_source, source)) if source else None
+        return train(config, launch, stop, open_initial)
 
 
 def _with_promised_keep(config: Config, overrides: Sequence[str]) -> Config:

@@ -4,7 +4,7 @@ import errno
 import json
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -30,10 +30,7 @@ def claim(config: Config) -> Iterator[str]:
             _refuse_other_folders(path)
             with_retries(partial(_make_writable_folder, path), f"write in {path}")
             if config.run.lock:
-                advice = "Stop that job, or choose another run.dir."
-                patience = config.guard.join_timeout
-                lock = locks.exclusive(path / ".lock", f"run.dir={path}", advice, patience)
-                held.enter_context(lock)
+                with_retries(lambda: held.enter_context(_lock(config)), f"lock {path}")
         except OSError as error:
             if is_transient(error):
                 raise
@@ -77,6 +74,12 @@ def read_id(record: Path) -> str:
             f"{FORMAT_VERSION}. Upgrade mamba2-megatron."
         )
     return run_id
+
+
+def _lock(config: Config) -> AbstractContextManager[None]:
+    path = Path(config.run.dir)
+    advice = "Stop that job, or choose another run.dir."
+    return locks.exclusive(path / ".lock", f"run.dir={path}", advice, config.guard.join_timeout)
 
 
 def _refuse_other_folders(path: Path) -> None:

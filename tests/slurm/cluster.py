@@ -69,7 +69,8 @@ def start_cluster(home):
     ports = [free_port() for _ in range(3)]
     config = CONFIG.format(host=host, ports=ports, user=getpass.getuser(), home=home)
     (home / "slurm.conf").write_text(config)
-    (home / "gres.conf").write_text("Name=gpu File=/dev/null\n")
+    # Without the flag, Slurm would replace the empty CUDA_VISIBLE_DEVICES that asks for CPUs.
+    (home / "gres.conf").write_text("Name=gpu File=/dev/null Flags=no_gpu_env\n")
     (home / "key").touch(0o600)
     (home / "key").write_bytes(os.urandom(128))
     cluster = Cluster(home)

@@ -1,11 +1,15 @@
 import json
+import os
+import re
 import shlex
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from mamba2_megatron.data.token_files import open_corpus
 from tests.slurm.cluster import PATH, PROGRAMS, start_cluster
@@ -84,13 +88,37 @@ def test_a_bad_configuration_or_a_diverged_run_is_not_requeued(
 
 def test_a_crash_is_requeued_a_bounded_number_of_times(cluster, tmp_path):
     python = tmp_path / "python"
-    python.write_text('#!/bin/sh\necho "cache $TRITON_CACHE_DIR"\nexit 1\n')
+    python.write_text('#!/bin/sh\necho "cache $TRITON_CACHE_DIR $SLURM_DISTRIBUTION"\nexit 1\n')
     python.chmod(0o755)
     env = {"M2M_PYTHON": str(python), "M2M_MAX_CRASHES": "1"}
     ended = cluster.wait_for(cluster.submit(tmp_path, TWO_RANKS, "train.sbatch", **env))
     assert (ended["JobState"], ended["Restarts"]) == ("FAILED", "1")
     assert "giving up" in log_of(tmp_path)
-    assert log_of(tmp_path).count("cache /tmp/m2m-triton-") == 4
+    assert len(re.findall(r"cache /tmp/m2m-triton-\S+ block:block", log_of(tmp_path))) == 4
+
+
+def test_a_save_resets_the_count_of_crashes(cluster, tmp_path):
+    overrides = *SMALL, "train.steps=99999", "run.dir=run"
+    job = cluster.submit(tmp_path, ["--hold", "--nodes=1", *TWO_RANKS], "train.sbatch", *overrides)
+    (tmp_path / f".m2m-crashes-{job}").write_text("3\n")  # as after three, with no tries left
+    cluster.run("scontrol", "release", job)
+    wait_until(lambda: len(saved_steps(tmp_path / "run")) > 1)
+    os.kill(int((tmp_path / "run/.lock").read_text().split()[1]), signal.SIGKILL)
+    wait_until(lambda: "Crashed" in log_of(tmp_path))
+    cluster.run("scancel", job)
+    cluster.wait_for(job)
+    assert "requeueing, try 1 of 3" in log_of(tmp_path)
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="needs a torch that cannot start CUDA")
+def test_a_job_that_is_granted_gpus_does_not_train_on_cpus(cluster, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nunset CUDA_VISIBLE_DEVICES\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    job = cluster.submit(tmp_path, TWO_RANKS, "train.sbatch", *SMALL, M2M_PYTHON=str(python))
+    ended = cluster.wait_for(job)
+    assert (ended["JobState"], ended["ExitCode"], ended["Restarts"]) == ("FAILED", "2:0", "0")
+    assert log_of(tmp_path).count("grants GPUs, but torch") == 1
 
 
 def test_an_array_prepares_a_corpus_in_parts(cluster, tmp_path):

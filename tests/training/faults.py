@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import os
 import resource
 import signal
@@ -11,6 +12,8 @@ import time
 
 import torch
 
+from mamba2_megatron import errors
+from mamba2_megatron.training import start
 from mamba2_megatron.training.libraries import import_deepspeed
 from mamba2_megatron.training.step import TrainStep
 
@@ -99,3 +102,37 @@ def set_environment(**values):
 def several(*faults):
     for fault in faults:
         fault()
+
+
+def fail_on_file(event, part_of_name, number, times=math.inf):
+    """The audit event `event` raises the error `number` for such files, the first so many times."""
+    counter = itertools.count(1)
+    errors.RETRY_WAITS = (0, 0)
+
+    def hook(name, arguments):
+        if name == event and part_of_name in str(arguments[0]) and next(counter) <= times:
+            raise OSError(number, os.strerror(number), str(arguments[0]))
+
+    sys.addaudithook(hook)
+
+
+def after_step(call, action, *arguments):
+    _after_backward({call}, lambda *_: action(*arguments))
+
+
+def limit_open_files(soft, hard=None):
+    _, present = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard or present))
+
+
+def obey_permissions():
+    """Root does not, until it gives up its capabilities."""
+    version_3_of_this_thread = (ctypes.c_uint32 * 2)(0x20080522, 0)
+    assert ctypes.CDLL(None).capset(version_3_of_this_thread, (ctypes.c_uint32 * 6)()) == 0
+
+
+def fail_kernel_check():
+    def check(*_):
+        raise errors.UserError("The Triton kernel for ssd is wrong on this machine.")
+
+    start._check_kernels = check
