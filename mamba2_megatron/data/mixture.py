@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Self
 
+import numpy as np
+
 from mamba2_megatron.data.cursor import Cursor, convert_length
 from mamba2_megatron.data.order import mix, mix_counts
 from mamba2_megatron.data.source import SourceRecord, match_sources, short_names
@@ -79,15 +81,15 @@ class Mixture:
         """
         known = (*self.cursors, *self.dropped)
         matches = match_sources(wanted.sources, [cursor.source for cursor in known])
-        dropped = tuple(cursor for j, cursor in enumerate(known) if j not in matches.values())
+        kept = set(matches.values())
+        dropped = tuple(cursor for j, cursor in enumerate(known) if j not in kept)
         cursors = [
             _go_on(known[matches[i]], cursor) if i in matches else _begin(cursor, dropped)
             for i, cursor in enumerate(wanted.cursors)
         ]
         weights = wanted.weights
-        if {j: weights[i] for i, j in matches.items()} == dict(enumerate(self.weights)) and (
-            len(matches) == len(cursors)
-        ):
+        by_old_index = {j: weights[i] for i, j in matches.items()}
+        if len(matches) == len(cursors) and by_old_index == dict(enumerate(self.weights)):
             # Listing the same mixture in another order must not interleave it differently.
             cursors = [cursors[i] for i in sorted(matches, key=matches.__getitem__)]
             weights = self.weights
@@ -132,4 +134,4 @@ def _begin(new: Cursor, dropped: Sequence[Cursor]) -> Cursor:
 
 
 def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+    return np.format_float_positional(100 * share, 3, fractional=False, trim="-") + "%"

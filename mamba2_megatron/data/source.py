@@ -1,5 +1,6 @@
 """Knowing a source of training data by its content, wherever its files are."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,31 +33,49 @@ class SourceRecord:
             row_length=corpus.row_length,
         )
 
+    @property
+    def outline(self) -> tuple[int, int, str]:
+        """What is known of every source, whichever release or tool made its files."""
+        return self.tokens, self.documents, self.content
+
     def has_same_content(self, other: Self) -> bool:
         """As far as can be told: older files and other tools' have no digest of all tokens."""
-        return (
-            self.tokens == other.tokens
-            and self.documents == other.documents
-            and self.content == other.content
-            and (self.digest == other.digest or None in (self.digest, other.digest))
+        return self.outline == other.outline and (
+            self.digest == other.digest or None in (self.digest, other.digest)
         )
 
     def sample_count(self, seq_len: int) -> int:
         return sample_count(self.tokens, self.row_length, seq_len)
 
 
+def equal_pairs(
+    left: Sequence[SourceRecord], right: Sequence[SourceRecord]
+) -> list[tuple[int, int]]:
+    """Each index of `left` with each of `right` that has the same content. Mixes can be large."""
+    by_outline = defaultdict(list)
+    for j, source in enumerate(right):
+        by_outline[source.outline].append(j)
+    return [
+        (i, j)
+        for i, source in enumerate(left)
+        for j in by_outline[source.outline]
+        if source.has_same_content(right[j])
+    ]
+
+
 def match_sources(now: Sequence[SourceRecord], before: Sequence[SourceRecord]) -> dict[int, int]:
     """For each index of `now` whose content is in `before`, its index there. None is used twice."""
-    pairs = [
-        (new.digest != old.digest, new.prefix != old.prefix, i, j)  # the surest matches sort first
-        for i, new in enumerate(now)
-        for j, old in enumerate(before)
-        if new.has_same_content(old)
-    ]
+
+    def doubt(pair: tuple[int, int]) -> tuple[bool, bool]:
+        new, old = now[pair[0]], before[pair[1]]
+        return new.digest != old.digest, new.prefix != old.prefix
+
     matches: dict[int, int] = {}
-    for _, _, i, j in sorted(pairs):
-        if i not in matches and j not in matches.values():
+    used = set()
+    for i, j in sorted(equal_pairs(now, before), key=doubt):
+        if i not in matches and j not in used:
             matches[i] = j
+            used.add(j)
     return matches
 
 

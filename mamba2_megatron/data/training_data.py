@@ -15,7 +15,7 @@ from mamba2_megatron.data.corpus import Corpus
 from mamba2_megatron.data.mixture import Mixture
 from mamba2_megatron.data.order import ORDER_VERSION, whole_weights
 from mamba2_megatron.data.samples import Batch, Samples, gather
-from mamba2_megatron.data.source import SourceRecord, short_names
+from mamba2_megatron.data.source import SourceRecord, equal_pairs, short_names
 from mamba2_megatron.data.token_files import INDEX, as_prefix, open_corpus
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.errors import UserError
@@ -122,13 +122,13 @@ def _refuse_weights_that_name_files(entries: Sequence[Any]) -> None:
 
 
 def _refuse_validating_on(train: Sequence[SourceRecord], valid: Sequence[Corpus]) -> None:
-    for held_out in map(SourceRecord.of, valid):
-        for source in filter(held_out.has_same_content, train):
-            raise UserError(
-                f"{held_out.prefix} in data.valid holds the same tokens as {source.prefix} in "
-                "data.train, so its loss would not be a validation loss. Hold text out with "
-                "m2m prepare --valid-share, or leave it out of data.valid."
-            )
+    if pairs := equal_pairs([SourceRecord.of(corpus) for corpus in valid], train):
+        i, j = pairs[0]
+        raise UserError(
+            f"{valid[i].name} in data.valid holds the same tokens as {train[j].prefix} in "
+            "data.train, so its loss would not be a validation loss. Hold text out with "
+            "m2m prepare --valid-share, or leave it out of data.valid."
+        )
 
 
 def _refuse_unused_end_token(end_token: int | None, corpora: Sequence[Corpus]) -> None:

@@ -6,7 +6,6 @@ import logging
 import os
 from dataclasses import replace
 from fractions import Fraction
-from itertools import combinations
 from pathlib import Path
 
 from mamba2_megatron.checkpoint.manifest import Manifest
@@ -16,7 +15,7 @@ from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.history import DataHistory, Segment
 from mamba2_megatron.data.mixture import Mixture
 from mamba2_megatron.data.order import whole_weights
-from mamba2_megatron.data.source import SourceRecord, match_sources
+from mamba2_megatron.data.source import SourceRecord, equal_pairs, match_sources
 from mamba2_megatron.data.training_data import TrainingData, sources_of
 from mamba2_megatron.errors import UserError
 
@@ -111,11 +110,11 @@ def _wanted_mixture(config: Config, data: TrainingData) -> Mixture:
 def _refuse_copies(sources: list[SourceRecord], before: list[SourceRecord]) -> None:
     """Format 1 allowed them, so a run that has them already may go on."""
     known = match_sources(sources, before).keys()
-    for (i, one), (j, other) in combinations(enumerate(sources), 2):
-        if one.has_same_content(other) and not {i, j} <= known:
+    for i, j in equal_pairs(sources, sources):
+        if i < j and not {i, j} <= known:
             raise UserError(
-                f"{one.prefix} and {other.prefix} in data.train hold the same tokens, so each "
-                "sample would come twice in an epoch. List one of them, with a larger weight."
+                f"{sources[i].prefix} and {sources[j].prefix} in data.train hold the same tokens, "
+                "so each sample would come twice in an epoch. List one, with a larger weight."
             )
 
 

@@ -74,7 +74,9 @@ def test_with_no_checkpoint_nothing_proves_what_the_files_held(run_dir, capsys):
 
 
 @pytest.mark.slow
-def test_it_goes_on_with_the_same_batches_from_sources_prepared_again(run_dir, tmp_path, capsys):
+def test_a_run_in_format_1_goes_on_with_the_same_batches_from_sources_prepared_again(
+    run_dir, tmp_path, capsys
+):
     texts = write(tmp_path / "sums.jsonl", jsonl(read_texts("sums")))
     prepare("sums", texts, "--overwrite")
     overrides = sources(*MIX), "checkpoint.every=2", "checkpoint.keep=1"
