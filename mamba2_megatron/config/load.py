@@ -170,7 +170,7 @@ def _origins(overrides: list[str], user_files: dict[str, Path], *automatic: str)
 
 def _adopt(config: Config, architecture: ModelConfig, origins: list[Origin]) -> None:
     """Take the architecture of `train.init_from`, unless the settings ask for another."""
-    stated = set()
+    stated: set[str] = set()
     for origin in origins:
         if origin.name == "model=tiny" and not origin.was_named:
             continue  # the default

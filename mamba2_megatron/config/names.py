@@ -40,7 +40,7 @@ def no_such_setting(name: str) -> str:
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by their dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

@@ -34,7 +34,7 @@ def asked_for(origins: Sequence[Origin]) -> dict[str, int]:
     """
     defaults = flatten(asdict(Config()))
     in_force = dict(defaults)
-    asked = {}
+    asked: dict[str, int] = {}
     for index, origin in enumerate(origins):
         for name, value in origin.values.items():
             if value != in_force.get(name):

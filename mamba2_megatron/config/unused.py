@@ -124,7 +124,7 @@ def _unused_by_trainer(config: Config) -> Iterator[Unused]:
         reason = "train.valid_every=0 never validates"
         yield Unused(["data.valid", "train.valid_samples"], "train.valid_every", reason)
     elif config.data.train and not config.data.valid:
-        settings = "train.valid_every", "train.valid_samples"
+        settings = ["train.valid_every", "train.valid_samples"]
         yield Unused(settings, "data.valid", "there is no data.valid to validate on")
     if config.data.train:
         reason = "data.train replaces the built-in corpus"
@@ -133,13 +133,13 @@ def _unused_by_trainer(config: Config) -> Iterator[Unused]:
         yield Unused(["train.cuda_graphs"], "parallel.engine", "DeepSpeed uses no CUDA graphs")
 
     if checkpoint.every == 0:
-        settings = "checkpoint.keep", "checkpoint.keep_every"
+        settings = ["checkpoint.keep", "checkpoint.keep_every"]
         if checkpoint.every_minutes is not None:
-            settings += ("checkpoint.every_minutes",)
+            settings.append("checkpoint.every_minutes")
         reason = "checkpoint.every=0 saves nothing at all"
         yield Unused(settings, "checkpoint.every", reason, "set checkpoint.every above 0")
     if config.guard.spike_factor is None:
-        settings = "guard.rollback_steps", "guard.max_rollbacks"
+        settings = ["guard.rollback_steps", "guard.max_rollbacks"]
         reason = "nothing is rolled back without guard.spike_factor"
         yield Unused(settings, "guard.spike_factor", reason, "set guard.spike_factor=1.5")
     if config.run.wandb.project is None:

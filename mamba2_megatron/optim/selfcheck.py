@@ -35,7 +35,8 @@ def check_optimizer(config: Config, device: torch.device) -> None:
     if not _agree(_after_three_updates(optim.kind, shape, device), expected):
         raise UserError(
             f"optim={kind.name} gave two results for the same gradients, so a resumed run would "
-            "differ. Keep all that it remembers in `slot.state`, and count by `slot.updates`."
+            "differ. Keep all that it remembers in `slot.state`. Count steps, and seed any "
+            "randomness, by `slot.updates`."
         )
     if kind.elementwise and not _agree(
         _after_three_updates(lambda: kind, shape, device, shards=5), expected
