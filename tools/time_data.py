@@ -111,7 +111,10 @@ def _time_tokenizer(options: Options, worker: int) -> tuple[float, float]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     backend = load_tokenizer(options.tokenizer).backend
     blocks = islice(read_blocks(find_inputs(options)[0], options), worker, None, options.workers)
-    batches = [[json.loads(line)["text"] for _, line in block.rows] for block in blocks]
+    batches = [
+        [json.loads(line)["text"] for _, line in block.rows if isinstance(line, str | bytes)]
+        for block in blocks
+    ]
     wall, cpu = time.perf_counter(), time.process_time()
     for texts in batches:
         backend.encode_batch_fast(texts, add_special_tokens=False)

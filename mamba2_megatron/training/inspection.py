@@ -89,8 +89,8 @@ def _find_segment(run: Path, step: int, rollbacks: int | None) -> tuple[DataHist
     row = next((row for row in read_rows(run) if row["step"] == step), None)
     if segment is None or (row and row["samples"] != segment.samples_of(step).stop):
         raise UserError(
-            f"What {run} holds does not tell which samples step {step} read. A release that kept "
-            "no history of the data took it, or the run has just gone back past it."
+            f"What {run} holds does not tell which samples step {step} read. A run of format 1 "
+            "kept no history of its data, and only some of its steps can be worked out."
         )
     if rollbacks not in (None, segment.rollbacks):
         raise UserError(
@@ -109,10 +109,13 @@ def _history_of(run: Path, step: int) -> tuple[DataHistory, int]:
         fault = "is no run folder" if run.exists() else "does not exist"
         raise UserError(f"{run} {fault}. Name the run.dir of a run, or one of its checkpoints.")
     read_id(run / "run.json")  # refuses a later format
+    history = read_order(run)
     newest = _newest_manifest(run)
     saved_step = newest.step if newest else 0
     last_step = max(saved_step, max((row["step"] for row in read_rows(run)), default=0))
-    if history := read_order(run):
+    if read_order(run) != history:  # the rows may be of either
+        raise UserError(f"{run} has just resumed or rolled back. Try again.")
+    if history:
         return history, last_step
     if newest and newest.data_order:
         return saved_history(newest), saved_step

@@ -6,14 +6,17 @@ after step 17. steps.jsonl has what that release read at each step, and its loss
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
+import yaml
 
 from mamba2_megatron.checkpoint.reader import open_checkpoint
 from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.data.training_data import TrainingData
 from tests.data.helpers import jsonl, prepare, read_texts, write
+from tests.training import faults
 from tests.training.runs import column, snapshot
 from tests.training.watched_runs import inspected_tokens, refusal, watch
 
@@ -62,6 +65,28 @@ def test_inspect_shows_the_steps_that_the_folder_proves(run_dir, capsys):
     assert inspected_tokens(capsys, checkpoint, [12]) == [BATCHES[11]]
     assert "does not tell" in refusal(capsys, checkpoint, 11)
     assert snapshot(run_dir) == before
+
+
+def test_steps_after_the_last_checkpoint_follow_the_settings_of_the_last_launch(run_dir, capsys):
+    path = run_dir / "config.yaml"
+    config = yaml.safe_load(path.read_text())
+    config["data"]["train"] = [1, "halves", 1, "sums"]
+    path.write_text(yaml.safe_dump(config))
+    # That release read as if the run had always had the new mix.
+    data = TrainingData(DataConfig(config["data"]["train"], seq_len=8), seed=3, vocab_size=258)
+    expected = [BATCHES[15], data.read(range(64, 68)).tokens.tolist()]
+    assert inspected_tokens(capsys, run_dir, [16, 17]) == expected
+
+
+@pytest.mark.slow
+def test_a_rollback_may_reach_a_checkpoint_of_format_1(run_dir, capsys):
+    overrides = sources(*MIX), "guard.spike_factor=1.5", "guard.rollback_steps=3"
+    wreck = partial(faults.wreck_weights, {1})
+    batches, output = watch(run_dir, *overrides, "train.stop_at=18", base=SETTINGS, fault=wreck)
+    assert "at step 18. Rolled back to step 12" in output
+    assert batches == BATCHES[16:]
+    assert inspected_tokens(capsys, run_dir, range(6, 19)) == BATCHES[5:12] + BATCHES[18:]
+    assert inspected_tokens(capsys, run_dir, range(13, 19), "--rollbacks=1") == BATCHES[12:18]
 
 
 def test_with_no_checkpoint_nothing_proves_what_the_files_held(run_dir, capsys):

@@ -13,7 +13,7 @@ from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.data.builtin import builtin_corpora
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
-from tests.data.helpers import load, megatron, write_with_megatron
+from tests.data.helpers import jsonl, load, megatron, prepare, write, write_with_megatron
 
 
 def counting(prefix, first, count):
@@ -148,6 +148,14 @@ def test_a_batch_knows_each_rows_source_in_the_order_of_data_train(a, b):
     for mixture in (None, resumed):
         batch = data.read(range(20), mixture)
         assert batch.sources.tolist() == (batch.tokens[:, 0] >= 1000).long().tolist()
+
+
+def test_an_end_token_inside_a_document_does_not_end_it(tmp_path, no_processes):
+    texts = write(tmp_path / "chats.jsonl", jsonl(["a<|endoftext|>b", "cdefg"]))
+    prefix = prepare(tmp_path / "chats", texts, "--keep-special-tokens")
+    batch = load([prefix], reset_at_documents=True).read(range(1))
+    assert batch.tokens[0, :5].tolist() == [97, 256, 98, 256, 99]
+    assert batch.documents.tolist() == [[0, 0, 0, 0, 1, 1, 1, 1]]
 
 
 def test_a_missing_file_is_named_with_its_setting_and_neighbours(a, tmp_path):
