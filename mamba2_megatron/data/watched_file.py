@@ -46,6 +46,9 @@ class WatchedFile:
 
     __del__ = close
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_descriptor": None}  # a copy opens the file for itself
+
     def _read_once(self, start: int, stop: int) -> bytes:
         if self._descriptor is not None:
             try:

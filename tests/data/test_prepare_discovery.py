@@ -105,6 +105,7 @@ def test_a_folder_gives_its_data_and_lists_all_else(tmp_path, capsys):
         ("01.txt.gz", b"", "{}: it has 0 bytes"),
         ("01.parquet", b"", "{}: it has 0 bytes"),
         ("array.json", b'[{"text": "x"}]', "{}, line 1 is no JSON object"),
+        ("array.json", b'[\n{"text": "x"}\n]', "{}, line 1 begins a JSON array"),
         ("indented.json", b'{\n"text": "x"\n}', "{}, line 1 is not one whole JSON object"),
         ("other-key.json", b'{"body": "x"}\n{"body": "y"}', "{}, line 1 has no field"),
         ("big.txt", b"version https://git-lfs.github.com/spec/v1\n", "{} is a Git LFS pointer"),

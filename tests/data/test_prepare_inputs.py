@@ -217,6 +217,7 @@ def test_a_parquet_column_is_read_if_it_is_any_type_of_text(tmp_path):
 @pytest.mark.parametrize("name", ["in.jsonl", "in.txt", "in.parquet"])
 def test_a_row_past_the_limit_is_a_bad_row(tmp_path, monkeypatch, capsys, name):
     monkeypatch.setattr(rows, "LONGEST_ROW", 300)
+    monkeypatch.setattr(rows, "_PARQUET_BLOCK_BYTES", 64)
     monkeypatch.setattr(rows, "_BLOCK_CHARACTERS", 64)
     longest = 300 - len('{"text": ""}') * (name == "in.jsonl")
     texts = ["a" * longest, "b" * (longest + 1), "c", "d" * 5000, "e" * longest]

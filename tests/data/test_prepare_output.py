@@ -294,3 +294,12 @@ def test_a_killed_command_leaves_no_index_or_worker_and_resumes(tmp_path, capsys
 
     assert read_texts(prepare(out, source)) == texts
     assert "Resuming at row" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", [["--part", "0"], ["--parts=2"]])
+def test_the_slurm_script_refuses_flags_that_would_override_its_array(pytestconfig, flag):
+    array = {f"SLURM_ARRAY_TASK_{k}": v for k, v in {"MIN": "0", "MAX": "1", "COUNT": "2"}.items()}
+    command = ["bash", pytestconfig.rootpath / "slurm/prepare.sbatch", "in.jsonl", *flag]
+    result = subprocess.run(command, env=os.environ | array, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "The array sets --parts and --part" in result.stderr

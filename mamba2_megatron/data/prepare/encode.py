@@ -82,7 +82,8 @@ class Encoder:
         tokenizer, start = self.tokenizer, len(tokens)
         keep = tokenizer.special_tokens if self.options.keep_special_tokens else ()
         if self.options.tokenizer == BYTES and not keep:
-            tokens.frombytes(np.frombuffer(data, np.uint8).astype(np.intc).view(np.uint8).data)
+            # Widens each byte to 32 bits, with less overhead for a short text than NumPy has.
+            tokens.frombytes(data.decode("latin-1").encode("utf-32-le"))
         elif len(data) <= _ENCODE_WHOLE_BYTES:
             tokens.fromlist(tokenizer.encode_with_start(text, keep))
         else:

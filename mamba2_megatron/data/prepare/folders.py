@@ -92,13 +92,17 @@ def reason_to_pass_over(path: Path, options: Options) -> str | None:
     """None for a file of data, whether or not its format can be read."""
     if _is_output(path, options.output):
         return "this command's own output"
-    if _ABOUT_THE_DATA.search(path.name):
+    if describes_the_data(path.name):
         return "describes the data; name it to have it read"
     if path.suffix.lower() == ".json" and _is_metadata(path, options.text_key):
         return f'metadata, with no field "{options.text_key}"'
     if FORMAT.search(path.name) or _OTHER_DATA.search(path.name):
         return None
     return "not .jsonl, .json, .txt or .parquet"
+
+
+def describes_the_data(file_name: str) -> bool:
+    return bool(_ABOUT_THE_DATA.search(file_name))
 
 
 def _is_output(path: Path, output: Path) -> bool:

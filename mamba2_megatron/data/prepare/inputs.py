@@ -4,6 +4,7 @@ import glob
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import fsspec
@@ -88,7 +89,7 @@ def _expand(name: str, options: Options) -> list[str]:
         ]
     # What looks like a mistyped path is not sent to the hub.
     if HUB_NAME.fullmatch(name) and not FORMAT.search(name) and not path.parent.exists():
-        return _split_files(name, options)[0]
+        return _hub_split_files(name, options)
     raise UserError(f"{name} does not exist. Give files, folders or a hub data set's owner/name.")
 
 
@@ -98,10 +99,23 @@ def _folder_files(folder: Path, options: Options) -> list[str]:
     if not files:
         raise UserError(f"{folder} holds no .jsonl, .json, .txt or .parquet files of text.")
     # Who names a folder may not know what is in it, so held-out files are refused even if alone.
-    asked_for = options.include_held_out or held_out.looks_held_out(folder.resolve().name)
     names = [os.path.relpath(file, folder) for file in files]
-    if not asked_for and all(held_out.which_are_held_out(names)):
-        raise held_out.refusal(files)
+    suspects = list(compress(files, held_out.which_are_held_out(names)))
+    asked_for = suspects == files and held_out.looks_held_out(folder.resolve().name)
+    if suspects and not (asked_for or options.include_held_out):
+        raise held_out.refusal(suspects)
+    return files
+
+
+def _hub_split_files(name: str, options: Options) -> list[str]:
+    files = []
+    for url in _split_files(name, options)[0]:
+        if folders.describes_the_data(url.rpartition("/")[2]):
+            say(f"Passed over: {url} (describes the data)")
+        else:
+            files.append(url)
+    if not files:
+        raise UserError(f"That split of {name} holds no files of text.")
     return files
 
 

@@ -21,6 +21,7 @@ _BLOCK_CHARACTERS = 1 << 18
 _TXT_DOCUMENT_CHARACTERS = 1 << 20
 _PARQUET_BATCH_ROWS = 256
 _PARQUET_BATCH_BYTES = 1 << 24
+_PARQUET_BLOCK_BYTES = 1 << 22
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 
@@ -133,7 +134,6 @@ def _lines(text: io.TextIOWrapper) -> Iterator[list[Row]]:
 
 
 def _parquet_cells(file: BinaryIO, input: Input, text_key: str) -> Iterator[list[Row]]:
-    import pyarrow.compute
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(
@@ -155,18 +155,12 @@ def _parquet_cells(file: BinaryIO, input: Input, text_key: str) -> Iterator[list
         for batch in table.iter_batches(min(rows, _PARQUET_BATCH_ROWS) or 1, [group], [name]):
             # As bytes, so that a worker can report the row in which they are not UTF-8.
             cells = batch.column(0).cast(pyarrow.large_binary())
-            block: list[Row] = []
-            size = 0
-            for cell, length in zip(
-                cells, pyarrow.compute.binary_length(cells).fill_null(0).to_pylist(), strict=True
-            ):
-                block.append(cell.as_py() if length <= LONGEST_ROW else Unread.TOO_LONG)
-                size += length
-                if size >= 4 * _BLOCK_CHARACTERS:
-                    yield block
-                    block, size = [], 0
-            if block:
-                yield block
+            if cells.nbytes <= _PARQUET_BLOCK_BYTES:
+                yield cells.to_pylist()
+                continue
+            for cell in cells:  # long texts go one to a block, so that the workers share them
+                too_long = cell.is_valid and cell.as_buffer().size > LONGEST_ROW
+                yield [Unread.TOO_LONG if too_long else cell.as_py()]
 
 
 def _holds_text(column_type: Any) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.data.prepare.rows import LONGEST_ROW, Block, Row, Unread, find_key
 
+_ONE_TO_A_LINE = 'write one {"text": ...} on each line'
 _UTF16 = re.compile("^\udcff\udcfe|^\udcfe\udcff|([^\0]\0){4}")  # its BOM, or every other byte zero
 
 
@@ -64,12 +65,16 @@ def _json_text(line: str, text_key: str) -> str:
     try:
         fields = json.loads(line)
     except json.JSONDecodeError as error:
+        if line.lstrip().startswith("["):
+            raise ValueError(
+                f"begins a JSON array: {_ONE_TO_A_LINE}, as `jq -c '.[]'` does"
+            ) from None
         where = f"{error.msg}, column {error.pos + 1}"
         raise ValueError(f"is not one whole JSON object, as each line must be ({where})") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"is JSON that Python cannot read ({error})") from None
     if not isinstance(fields, dict):
-        raise ValueError('is no JSON object: write one {"text": ...} on each line')
+        raise ValueError(f"is no JSON object: {_ONE_TO_A_LINE}")
     text = fields[text_key if text_key in fields else find_key(fields, text_key)]
     if not isinstance(text, str):
         raise _not_text(text, text_key)
