@@ -143,10 +143,11 @@ def test_a_corpus_of_300_billion_tokens_opens_and_reads_in_little_memory(tmp_pat
 
     tracemalloc.start()
     data = load([prefix], seq_len=seq_len, reset_at_documents=True)
-    starts = [data.sources[0].start_of(position) for position in range(10**9, 10**9 + 400)]
+    starts = [sample * seq_len for _, sample in data.mixture.locate(range(10**9, 10**9 + 400))]
     with Path(f"{prefix}.bin").open("r+b") as file:
         for mark, start in enumerate(starts):
             os.pwrite(file.fileno(), struct.pack("<H", mark), start * 2)
+    data = load([prefix], seq_len=seq_len, reset_at_documents=True)
     batches = (data.read(range(10**9 + row, 10**9 + row + 1)) for row in range(400))
     seen = [(int(batch.tokens[0, 0]), int(batch.documents[0, -1])) for batch in batches]
     peak = tracemalloc.get_traced_memory()[1]
