@@ -8,10 +8,10 @@ merely names the plugins that it needs.
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -47,9 +47,7 @@ def import_plugin(given: str) -> str:
 
 def provided(listing: str, plugins: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """Each class in the list `listing` of `plugins` and of the installed plugins, by plugin."""
-    modules: dict[str, ModuleType] = {
-        entry.module: import_module(entry.module) for entry in entry_points(group=ENTRY_POINTS)
-    }
+    modules = {name: import_module(name) for name in _installed()}
     for name in plugins:
         if name not in sys.modules:
             raise UserError(
@@ -62,8 +60,15 @@ def provided(listing: str, plugins: Sequence[str]) -> Iterator[tuple[str, Any]]:
             yield name, kind
 
 
+@cache
+def _installed() -> list[str]:
+    return [entry.module for entry in entry_points(group=ENTRY_POINTS)]
+
+
 def read_options(setting: str, schema: type, given: Mapping[str, Any]) -> Any:
     """A plugin's dataclass of options, with those of `given` that it declares, type-checked."""
+    if not fields(schema):
+        return schema()
     own = {field.name: given[field.name] for field in fields(schema) if field.name in given}
     try:
         return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), own))

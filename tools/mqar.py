@@ -28,7 +28,7 @@ from mamba2_megatron.cli.options import positive
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.model.sequence import SequenceContext
 
 FORMAT_VERSION = 1
 CURRICULUM = (32, 16, 8, 4)  # a sequence of T tokens holds T/32 pairs, then T/16, and so on
@@ -117,12 +117,10 @@ class Recaller(nn.Module):
         """(b pairs, V)"""
         model, on_gpu = self.model, batch.tokens.is_cuda
         with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu, cache_enabled=False):
-            residual, update = model.embed(batch.tokens), None
+            residual = model.embed(batch.tokens)
             if self.positions is not None:
                 residual = residual + self.positions
-            for layer in model.layers:
-                residual, update = layer(residual, update, Span())
-            hidden, _ = model.norm_f(residual, update, model.head_weight)
+            hidden = model.head_input(model.run_layers(residual, SequenceContext()))
             asked = hidden.take_along_dim(batch.places[..., None], dim=1)
             return F.linear(asked.flatten(0, 1), model.head_weight)
 

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     cluster = _cluster(args)
-    config = load_settings(args.overrides, args.config_dir)
+    config = load_settings(args.overrides, args.config_dir, args.plugins)
 
     from mamba2_megatron.planning import report
     from mamba2_megatron.planning.command import launch_command

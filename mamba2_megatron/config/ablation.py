@@ -32,7 +32,7 @@ class AblationConfig:
     """The defaults are Mamba-2 itself."""
 
     sequential: bool = False  # project dt, B and C from the convolved x, as Mamba-1 does
-    norm: bool = True  # before the output projection
+    norm: bool = True  # before out_proj
     heads: str = "multi_value"
     feature_map: str = "silu"  # applied to B and C
     denominator: bool = False  # divide each output by the sum of its attention weights
@@ -69,17 +69,4 @@ class AblationConfig:
             raise UserError(
                 f"cosformer's weights turn negative past model.ablation.horizon={self.horizon}, "
                 f"and sequences have {length} tokens. Shorten them, or train with a longer horizon."
-            )
-
-    def check_run(self, seq_len: int, tp: int, precision: str) -> None:
-        """Refuse what only the Mamba-2 layer itself can do."""
-        self.check_length(seq_len)
-        if tp > 1:
-            raise UserError(
-                f"A model with model.ablation settings cannot run at parallel.tp={tp}. "
-                "Use data, context or pipeline parallelism."
-            )
-        if precision == "fp8":
-            raise UserError(
-                "A model with model.ablation settings cannot run at train.precision=fp8. Use bf16."
             )

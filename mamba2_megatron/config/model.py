@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from dataclasses import asdict, dataclass, field, fields, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
 from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.plugins import provided
+
+if TYPE_CHECKING:
+    from mamba2_megatron.model.kind import LayerKind
 
 MAMBA, ATTENTION, MLP = "M", "*", "-"
 
@@ -73,16 +78,30 @@ class ModelConfig:
         gated_width = math.ceil(8 * self.d_model / 3 / 256) * 256
         return self.mlp_width or (gated_width if self.mlp == "swiglu" else 4 * self.d_model)
 
+    @property
+    def kinds(self) -> "dict[str, LayerKind]":
+        """The kind of each letter in the pattern. Everything else about a layer is asked of it."""
+        return {kind.letter: kind(self) for _, kind in _kinds_in_use(self, self.plugins)}
+
     def with_plugins(self, plugins: Sequence[str]) -> Self:
-        return replace(self, plugins=[*self.plugins, *plugins])
+        """With the plugins that it needs named, and their options' defaults written out."""
+        plugins = [*self.plugins, *plugins]
+        if not any(provided("LAYER_KINDS", plugins)):
+            return replace(self, plugins=[])
+        needed = [(name, kind) for name, kind in _kinds_in_use(self, plugins) if name]
+        options = dict(self.options)
+        for _, kind in needed:
+            options |= asdict(kind(self).options)
+        return replace(self, plugins=sorted({name for name, _ in needed}), options=options)
+
+    def unread_settings(self) -> set[str]:
+        """Those that belong to kinds of layer that the pattern does not have."""
+        read = {name for kind in self.kinds.values() for name in kind.settings}
+        return {name for kind in _built_in() for name in kind.settings} - read
 
     def check(self) -> None:
         """Refuse a shape that cannot be built."""
-        if not self.pattern or set(self.pattern) - {MAMBA, ATTENTION, MLP}:
-            raise UserError(
-                f"model.pattern is {self.pattern!r}. Give one letter a layer: "
-                "M for Mamba-2, * for attention, - for an MLP."
-            )
+        kinds = self.kinds.values()
         for name in (setting.name for setting in fields(self)):
             value = getattr(self, name)
             may_be_zero = name in ("attn_conv", "rotary_fraction")
@@ -91,44 +110,53 @@ class ModelConfig:
             ):
                 least = "zero or more" if may_be_zero else "above zero"
                 raise UserError(f"model.{name} is {value}. It must be {least}.")
-        if self.mlp not in ("swiglu", "relu2"):
-            raise UserError(f"model.mlp is {self.mlp!r}. Choose swiglu or relu2.")
-        if MAMBA in self.pattern:
-            self._check_mamba()
-        if ATTENTION in self.pattern:
-            self._check_attention()
-
-    def _check_mamba(self) -> None:
-        _divides("head_dim", self.head_dim, self.d_inner, "channels (model.expand x model.d_model)")
-        _divides("n_groups", self.n_groups, self.mamba_heads, "Mamba-2 heads")
-        if self.d_conv < 2:
-            raise UserError(f"model.d_conv is {self.d_conv}. It must be 2 or more.")
-        self.ablation.check(self.d_state)
-
-    def _check_attention(self) -> None:
-        if self.attn_heads is None:
-            _divides("attn_head_dim", self.attn_head_dim, self.d_model, "channels (model.d_model)")
-        _divides("attn_kv_heads", self.kv_heads, self.query_heads, "query heads")
-        if self.attn_head_dim % 8 or self.attn_head_dim > 256:
+        known = [name for kind in kinds for name in asdict(kind.options)]
+        if unknown := sorted(self.options.keys() - known):
             raise UserError(
-                f"model.attn_head_dim is {self.attn_head_dim}. "
-                "Fused attention needs a multiple of 8, up to 256."
+                f"model.options.{unknown[0]} is read by no layer of model.pattern. They have "
+                f"these options: {', '.join(known) or 'none'}."
             )
-        if self.attn_conv == 1:
-            raise UserError("model.attn_conv is 1. Give a width of 2 or more, or 0 for none.")
-        rotated = self.rotary_fraction * self.attn_head_dim
-        if self.rotary_fraction > 1 or self.rotary_dim % 2 or abs(rotated - self.rotary_dim) > 1e-6:
-            raise UserError(
-                f"model.rotary_fraction is {self.rotary_fraction}. It must select an even number "
-                f"of a head's {self.attn_head_dim} dimensions, as 0, 0.5 and 1 do."
-            )
+        for kind in kinds:
+            kind.check()
+
+    def check_run(self, seq_len: int, precision: str, packed: bool) -> None:
+        """Refuse a run that some kind of layer does not support, on any layout."""
+        for kind in self.kinds.values():
+            kind.check_length(seq_len)
+            refusal = f"A model with {kind.description} cannot run at"
+            if precision == "fp8" and not kind.supports.fp8:
+                raise UserError(f"{refusal} train.precision=fp8. Use bf16.")
+            if packed and not kind.supports.packed_documents:
+                raise UserError(f"{refusal} data.reset_at_documents=true. Set it to false.")
+
+    def can_replay(self, precision: str, packed: bool) -> bool:
+        """Whether CUDA graphs can stand for this model's passes."""
+        return all(kind.can_replay(precision, packed) for kind in self.kinds.values())
 
 
-def _divides(name: str, value: int, total: int, things: str) -> None:
-    if total % value:
-        divisors = [n for n in range(1, min(total, 4096) + 1) if total % n == 0]
-        nearest = sorted(sorted(divisors, key=lambda n: abs(n - value))[:3])
+def _built_in() -> "list[type[LayerKind]]":
+    """Imported late, as a plugin is: settings can then be read without loading torch."""
+    return import_module("mamba2_megatron.model.layers").LAYER_KINDS
+
+
+def _kinds_in_use(
+    config: ModelConfig, plugins: Sequence[str]
+) -> "list[tuple[str, type[LayerKind]]]":
+    """Each with the name of its plugin, which is empty for the built-in kinds."""
+    offered = [("", kind) for kind in _built_in()] + [*provided("LAYER_KINDS", plugins)]
+    by_letter: dict[str, tuple[str, type[LayerKind]]] = {}
+    for plugin, kind in offered:
+        if kind.applies(config):
+            _, other = by_letter.setdefault(kind.letter, (plugin, kind))
+            if other is not kind or len(kind.letter) != 1:
+                raise UserError(
+                    f"{kind.__name__}, of the plugin {plugin}, has the letter {kind.letter!r}. "
+                    f"Give it one character of its own. These are taken: {' '.join(by_letter)}"
+                )
+    if not config.pattern or set(config.pattern) - by_letter.keys():
+        choices = ", ".join(f"{letter} for {kind.name}" for letter, (_, kind) in by_letter.items())
         raise UserError(
-            f"model.{name} is {value}, which does not divide the {total} {things}. "
-            f"The nearest values that do: {', '.join(map(str, nearest))}."
+            f"model.pattern is {config.pattern!r}. Give one letter a layer: {choices}. For any "
+            "other, add --plugin MODULE."
         )
+    return [found for letter, found in by_letter.items() if letter in config.pattern]

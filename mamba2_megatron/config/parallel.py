@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
+from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 
 # The settings that only one engine reads.
@@ -13,6 +14,14 @@ ENGINES = {
     "torch": ("tp", "cp", "pp", "sp", "interleave", "shard_within", "keep_gathered"),
     "deepspeed": ("zero_stage", "offload_optimizer"),
 }
+
+
+class Axis(NamedTuple):
+    ranks: int
+    stride: int  # between neighbours on it
+
+    def place_of(self, rank: int) -> int:
+        return rank // self.stride % self.ranks
 
 
 @dataclass
@@ -23,8 +32,8 @@ class ParallelConfig:
     cp: int = 1
     pp: int = 1
     sp: bool = False  # shard the residual and its norms among the tensor-parallel ranks
-    interleave: int = 1  # stages on each pipeline rank; 1 is the plain 1F1B schedule
-    # Shard the weights within each run of this many ranks (a node), and replicate across them.
+    interleave: int = 1  # virtual pipeline stages on each rank; 1 is the plain 1F1B schedule
+    # HSDP: shard the weights within each run of this many ranks (a node), and replicate across.
     shard_within: int | None = None
     # Gather weights and reduce gradients once a step, not once a micro-batch. By default, when
     # that takes under a third of the device's memory.
@@ -46,6 +55,21 @@ class ParallelConfig:
         stage_ranks = world_size // self.pp
         return min(self.shard_within or stage_ranks, stage_ranks) // self.tp
 
+    def axes(self, world_size: int) -> dict[str, Axis]:
+        """The order of the ranks, outermost first. Neighbours share tp, the axis that talks most.
+
+        Batches see dp and cp. Weights see the same ranks as replicas of shards.
+        """
+        shards = self.shards(world_size)
+        return {
+            "pp": Axis(self.pp, world_size // self.pp),
+            "dp": Axis(self.dp(world_size), self.cp * self.tp),
+            "cp": Axis(self.cp, self.tp),
+            "replicas": Axis(self.dp(world_size) * self.cp // shards, shards * self.tp),
+            "shards": Axis(shards, self.tp),
+            "tp": Axis(self.tp, 1),
+        }
+
 
 @dataclass(frozen=True)
 class Job:
@@ -57,9 +81,9 @@ class Job:
     global_batch: int
     micro_batch: int
 
-    def obstacle(self, layout: ParallelConfig) -> str | None:
+    def unsupported_reason(self, layout: ParallelConfig) -> str | None:
         """The first reason why `layout` cannot run this job."""
-        return next(self._obstacles(layout), None)
+        return next(self._problems(layout), None)
 
     def layouts(self, like: ParallelConfig) -> list[ParallelConfig]:
         """Every choice of tp, cp and pp that can run this job, those nearest to `like` first."""
@@ -68,7 +92,9 @@ class Job:
         for tp, cp, pp in product(divisors, repeat=3):
             asked = replace(like, tp=tp, cp=cp, pp=pp)
             plain = replace(asked, sp=False, interleave=1, shard_within=None)
-            found += [layout for layout in (asked, plain) if not self.obstacle(layout)][:1]
+            found += [layout for layout in (asked, plain) if not self.unsupported_reason(layout)][
+                :1
+            ]
 
         def distance(layout: ParallelConfig) -> float:
             pairs = (layout.tp, like.tp), (layout.cp, like.cp), (layout.pp, like.pp)
@@ -76,17 +102,18 @@ class Job:
 
         return sorted(found, key=distance)
 
-    def _obstacles(self, layout: ParallelConfig) -> Iterator[str]:
-        yield from _engine_obstacles(layout)
+    def _problems(self, layout: ParallelConfig) -> Iterator[str]:
+        yield from _engine_problems(layout)
         ranks = layout.tp * layout.cp * layout.pp
         if self.world_size % ranks:
             yield (
                 f"parallel.tp x cp x pp is {ranks}, which does not divide the {self.world_size} "
                 "rank(s) that were started"
             )
-        yield from self._tensor_obstacles(layout.tp)
-        yield from self._length_obstacles(layout)
-        yield from self._batch_obstacles(layout)
+        yield from self._kind_problems(layout)
+        yield from self._tensor_problems(layout.tp)
+        yield from self._length_problems(layout)
+        yield from self._batch_problems(layout)
         stage_ranks = self.world_size // layout.pp
         within = min(layout.shard_within or stage_ranks, stage_ranks)
         if within % layout.tp or stage_ranks % within:
@@ -95,34 +122,34 @@ class Job:
                 f"parallel.tp={layout.tp} and divide the {stage_ranks} ranks of a pipeline stage"
             )
 
-    def _tensor_obstacles(self, tp: int) -> Iterator[str]:
-        model = self.model
-        counts = {"tokens of the vocabulary": model.vocab_size}
-        # One group, or one key head, is replicated rather than divided.
-        if MAMBA in model.pattern:
-            counts["Mamba-2 heads"] = model.mamba_heads
-            if model.n_groups > 1:
-                counts["groups (model.n_groups)"] = model.n_groups
-        if ATTENTION in model.pattern:
-            counts["query heads"] = model.query_heads
-            if model.kv_heads > 1:
-                counts["key heads (model.attn_kv_heads)"] = model.kv_heads
-        if MLP in model.pattern:
-            counts["MLP channels"] = model.d_mlp
+    def _kind_problems(self, layout: ParallelConfig) -> Iterator[str]:
+        for kind in self.model.kinds.values():
+            needs = {
+                f"parallel.tp={layout.tp}": layout.tp > 1 and not kind.supports.tensor_parallel,
+                f"parallel.cp={layout.cp}": layout.cp > 1 and not kind.supports.context_parallel,
+                "parallel.engine=deepspeed": layout.engine != "torch" and not kind.supports.zero,
+            }
+            for setting in filter(needs.get, needs):
+                yield f"A model with {kind.description} cannot run at {setting}"
+
+    def _tensor_problems(self, tp: int) -> Iterator[str]:
+        counts = {"tokens of the vocabulary": self.model.vocab_size}
+        for kind in self.model.kinds.values():
+            counts |= kind.divided_by_tp()
         for things, count in counts.items():
             if count % tp:
                 yield f"parallel.tp={tp} does not divide the {count} {things}"
 
-    def _length_obstacles(self, layout: ParallelConfig) -> Iterator[str]:
-        span = self.seq_len // layout.cp
+    def _length_problems(self, layout: ParallelConfig) -> Iterator[str]:
+        tokens = self.seq_len // layout.cp
         if self.seq_len % layout.cp:
             yield f"parallel.cp={layout.cp} does not divide data.seq_len={self.seq_len}"
-        if layout.cp > 1 and span < max(self.model.d_conv, self.model.attn_conv) - 1:
-            yield f"parallel.cp={layout.cp} leaves {span} token(s) a rank, less than a convolution"
-        if layout.sp and span % layout.tp:
-            yield f"parallel.sp needs parallel.tp={layout.tp} to divide a rank's {span} tokens"
+        if layout.cp > 1 and tokens < max(kind.halo() for kind in self.model.kinds.values()):
+            yield f"parallel.cp={layout.cp} leaves {tokens} token(s) a rank, under a convolution"
+        if layout.sp and tokens % layout.tp:
+            yield f"parallel.sp needs parallel.tp={layout.tp} to divide a rank's {tokens} tokens"
 
-    def _batch_obstacles(self, layout: ParallelConfig) -> Iterator[str]:
+    def _batch_problems(self, layout: ParallelConfig) -> Iterator[str]:
         dp, pp = layout.dp(self.world_size), layout.pp
         micro_batches, left_over = divmod(self.global_batch, dp * self.micro_batch)
         if left_over:
@@ -145,7 +172,7 @@ class Job:
             )
 
 
-def _engine_obstacles(layout: ParallelConfig) -> Iterator[str]:
+def _engine_problems(layout: ParallelConfig) -> Iterator[str]:
     for engine, names in ENGINES.items():
         given = [name for name in names if getattr(layout, name) != getattr(ParallelConfig, name)]
         if given and engine != layout.engine:
@@ -163,16 +190,16 @@ def check_layout(job: Job, parallel: ParallelConfig) -> None:
         raise UserError(f"parallel.engine={parallel.engine} is not supported. Use {choices}.")
     if parallel.zero_stage not in (None, 1, 2, 3):
         raise UserError(f"parallel.zero_stage is {parallel.zero_stage}. It must be 1, 2 or 3.")
-    if obstacle := next(_engine_obstacles(parallel), None):
-        raise UserError(f"{obstacle}.")
+    if reason := next(_engine_problems(parallel), None):
+        raise UserError(f"{reason}.")
     for name in ("tp", "cp", "pp", "interleave", "shard_within"):
         value = getattr(parallel, name)
         if value is not None and value < 1:
             raise UserError(f"parallel.{name} is {value}. It must be 1 or more.")
-    if obstacle := job.obstacle(parallel):
+    if reason := job.unsupported_reason(parallel):
         nearest = [_as_overrides(layout, parallel) for layout in job.layouts(parallel)[:3]]
         advice = "The nearest layouts that work:" if nearest else "No other layout works either."
-        raise UserError("\n  ".join([f"{obstacle}. {advice}", *nearest]))
+        raise UserError("\n  ".join([f"{reason}. {advice}", *nearest]))
 
 
 def _as_overrides(layout: ParallelConfig, asked: ParallelConfig) -> str:

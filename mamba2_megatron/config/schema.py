@@ -89,8 +89,7 @@ class Config:
             raise UserError(
                 "guard.spike_factor rolls back to a checkpoint. Set checkpoint.every above 0."
             )
-        if self.model.is_ablated:
-            self.model.ablation.check_run(self.data.seq_len, self.parallel.tp, self.train.precision)
+        self.model.check_run(self.data.seq_len, self.train.precision, self.data.reset_at_documents)
         if self.parallel.engine == "deepspeed" and self.train.precision == "fp8":
             raise UserError("train.precision=fp8 needs parallel.engine=torch. Or use bf16.")
         if self.run.wandb.project and not find_spec("wandb"):
@@ -105,4 +104,6 @@ class Config:
         most = share if layout.pp == 1 else share // (4 * layout.pp)
         largest = min(most, int(ACTIVATION_BUDGET / per_sequence))
         sizes = (n for n in range(largest, 0, -1) if share % n == 0)
-        return next((n for n in sizes if not replace(job, micro_batch=n).obstacle(layout)), 1)
+        return next(
+            (n for n in sizes if not replace(job, micro_batch=n).unsupported_reason(layout)), 1
+        )

@@ -18,8 +18,9 @@ from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.load import empty_model
 from mamba2_megatron.interop.pretrained import Pretrained
 from mamba2_megatron.interop.weight_files import list_tensors
+from mamba2_megatron.model.block import Hidden
+from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.model.size import param_specs
-from mamba2_megatron.parallel.context import Span
 
 Read = Callable[[str], Tensor]
 TOKENS, CHUNK = 72, 32  # more than one chunk, for them and for us
@@ -103,11 +104,11 @@ def _our_outputs(fitted: Fitted, depth: int, read: Read, tokens: Tensor) -> list
     for place, index in enumerate(fitted.origins):
         residuals[place + 1] = residuals[place]
         if index is not None:
-            with loaded(layer := model.layers[index]):
-                residuals[place + 1] += layer(residuals[place], None, Span())[1]
+            with loaded(model.layers[index]):
+                hidden = model.run_layers(residuals[place], SequenceContext(), [index])
+                residuals[place + 1] = hidden.summed()
     with loaded(model.norm_f, model.lm_head or model.embedding):
-        hidden, _ = model.norm_f(residuals[-1], None, model.head_weight)
-        return [*residuals[::depth], nn.functional.linear(hidden, model.head_weight)]
+        return [*residuals[::depth], model.logits(Hidden(residuals[-1]))]
 
 
 def _streaming_model(folder: Path, target: Format) -> Any:

@@ -1,15 +1,14 @@
 """`mamba2_megatron.Mamba2`: our layer, with the arguments of mamba_ssm's."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.layer_cache import LayerCache
-from mamba2_megatron.model import mamba2
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.model.layers import mamba2
 
 
 class Mamba2(mamba2.Mamba2):
@@ -82,8 +81,7 @@ class Mamba2(mamba2.Mamba2):
         self.chunk_size = chunk_size
         self.d_ssm, self.nheads = self.d_inner, self.d_inner // headdim
         self.D.data = self.D.data.to(torch.promote_types(self.D.dtype, torch.float32))
-        for parameter in self.dt_bias, self.A_log, self.D:
-            parameter._no_weight_decay = True  # type: ignore[attr-defined]
+        self._mark_undecayed()
         if bias:
             self.in_proj, self.out_proj = _with_bias(self.in_proj), _with_bias(self.out_proj)
         if not conv_bias:
@@ -92,47 +90,71 @@ class Mamba2(mamba2.Mamba2):
                 part for part in self.param_specs if part.parameter != "conv1d.bias"
             ]
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         u: Tensor,
         seqlen: int | None = None,
         seq_idx: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         inference_params: Any = None,
-        *,
-        span: Span | None = None,
     ) -> Tensor:
         """With `seqlen`, `u` and the result are (b T, d_model)."""
-        if cu_seqlens is not None and seq_idx is None:
-            raise UserError("Mamba2 does not read cu_seqlens: number the documents in seq_idx")
         rows = u if seqlen is None else u.unflatten(0, (-1, seqlen))
-        if inference_params is None:
-            out = super().forward(rows, seq_idx=seq_idx, span=span)
-        elif seq_idx is not None:
-            raise UserError(
-                "Mamba2 does not support seq_idx or cu_seqlens together with inference_params: "
-                "give each prompt a row of its own"
-            )
+        if inference_params is not None:
+            out = self._with_cache(rows, seq_idx, cu_seqlens, inference_params)
+        elif cu_seqlens is not None and seq_idx is None:
+            raise UserError("Mamba2 does not read cu_seqlens: number the documents in seq_idx")
         else:
-            out, _, _ = self.step(rows, *self._cache_in(inference_params, len(rows)))
+            out = super().forward(rows, seq_idx=seq_idx)
         return out if seqlen is None else out.flatten(0, 1)
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **_: Any
     ) -> LayerCache:
         """`(conv_state, ssm_state)`. The state is never narrower than fp32, whatever `dtype` is."""
-        state_shape = self.nheads, self.headdim, self.d_state
-        return LayerCache.zeros(batch_size, self.conv1d.weight, state_shape)
+        if self.tp.size > 1:
+            raise UserError("Mamba2 does not support an inference cache under tensor parallelism")
+        return LayerCache.zeros(batch_size, self.mix_weights)
 
     def step(
         self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Read further tokens (b, T, d_model), and update both states in place."""
-        if self.tp.size > 1:
-            raise UserError("Mamba2 does not support an inference cache together with tp")
-        projected, cache = self.in_proj(hidden_states), LayerCache(conv_state, ssm_state)
-        y = cache.advance(projected, self.mix_weights, self.ngroups, self.dt_limit, self.norm_eps)
+        y = LayerCache(conv_state, ssm_state).advance(self.in_proj(hidden_states), self.mix_weights)
         return self.out_proj(y), conv_state, ssm_state
+
+    # torch makes new parameters in these three, without the marks of the old.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_undecayed()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._mark_undecayed()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._mark_undecayed()
+
+    def _mark_undecayed(self) -> None:
+        for parameter in self.dt_bias, self.A_log, self.D:
+            parameter._no_weight_decay = True  # type: ignore[attr-defined]
+
+    def _with_cache(
+        self, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any
+    ) -> Tensor:
+        is_empty = inference_params.seqlen_offset == 0
+        sequences = len(u) if cu_seqlens is None else len(cu_seqlens) - 1
+        # As in mamba_ssm, a decoding step may still be given the prompts' arguments.
+        is_step = not is_empty and u.shape[:2] == (sequences, 1)
+        if is_step or (seq_idx is None and cu_seqlens is None):
+            return self.step(u, *self._cache_in(inference_params, sequences))[0]
+        offsets = _prompt_offsets(u, seq_idx, cu_seqlens)
+        cache = self._cache_in(inference_params, sequences)
+        y = cache.advance_packed(self.in_proj(u), self.mix_weights, offsets, is_empty)
+        return self.out_proj(y)
 
     def _cache_in(self, inference_params: Any, rows: int) -> LayerCache:
         if self.layer_idx is None:
@@ -144,6 +166,24 @@ class Mamba2(mamba2.Mamba2):
         if inference_params.seqlen_offset == 0:
             cache.clear()
         return cache
+
+
+def _prompt_offsets(u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> list[int]:
+    """Where each packed prompt starts, and the last one ends. This waits for the device."""
+    if cu_seqlens is None or len(u) != 1:
+        raise UserError(
+            "with inference_params, packed prompts need cu_seqlens, and must be in one row"
+        )
+    offsets = cu_seqlens.tolist()
+    if len(offsets) < 2 or offsets[0] or offsets != sorted(offsets) or offsets[-1] > u.shape[1]:
+        raise UserError(f"cu_seqlens must rise from 0 to at most the row's {u.shape[1]} tokens")
+    if seq_idx is not None:
+        changes = seq_idx[0, : offsets[-1]].diff().nonzero()[:, 0] + 1
+        if inside := set(changes.tolist()) - set(offsets):
+            raise UserError(
+                f"seq_idx changes at token {min(inside)}, inside a prompt of cu_seqlens"
+            )
+    return offsets
 
 
 def _with_bias(projection: nn.Linear) -> Any:

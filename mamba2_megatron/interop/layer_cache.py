@@ -1,20 +1,16 @@
 """One layer's generation cache, laid out as mamba_ssm and Megatron-Core both keep it."""
 
-import math
 from collections.abc import Callable
-from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.generation.memory import Continuation
-from mamba2_megatron.kernels.decode import mamba_step, normalise
-from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
-from mamba2_megatron.model.mamba2 import MixWeights, mix
-
-NO_LIMIT = 0.0, math.inf
+from mamba2_megatron.kernels.decode.state import MambaState
+from mamba2_megatron.model.mix import MixWeights, mix, mix_token
+from mamba2_megatron.model.past import CachedPast
 
 
 class LayerCache(NamedTuple):
@@ -22,57 +18,87 @@ class LayerCache(NamedTuple):
     ssm_state: Tensor  # (b, H, P, N)
 
     @classmethod
-    def zeros(cls, rows: int, taps: Tensor, state_shape: tuple[int, ...]) -> "LayerCache":
+    def zeros(cls, rows: int, weights: MixWeights) -> "LayerCache":
         """The state is in fp32 or wider: in 16 bits, a decay such as 0.999 rounds to none."""
-        (D, _, W), wide = taps.shape, torch.promote_types(taps.dtype, torch.float32)
-        return cls(taps.new_zeros(rows, W, D).mT, taps.new_zeros(rows, *state_shape, dtype=wide))
+        taps = weights.taps
+        D, _, W = taps.shape
+        wide = torch.promote_types(taps.dtype, torch.float32)
+        state = taps.new_zeros(rows, *weights.widths.state_shape, dtype=wide)
+        return cls(taps.new_zeros(rows, W, D).mT, state)
 
     def clear(self) -> None:
         self.conv_state.zero_()
         self.ssm_state.zero_()
 
-    def advance(
-        self,
-        projected: Tensor,
-        weights: MixWeights,
-        groups: int,
-        dt_limit: tuple[float, float] = NO_LIMIT,
-        norm_eps: float = 1e-5,
-    ) -> Tensor:
+    def advance(self, projected: Tensor, weights: MixWeights) -> Tensor:
         """`mix` the tokens that follow those seen so far, and keep what the next call needs."""
-        if len(projected) != len(self.ssm_state):
+        self._check_holds(len(projected))
+        if projected.shape[1] == 1 and weights.suit_mix_token and self.ssm_state.itemsize >= 4:
+            return _ForwardOnly.apply(projected, lambda token: self._one_token(token, weights))
+        return _ForwardOnly.apply(projected, lambda tokens: self._mix(tokens, weights))
+
+    def advance_packed(
+        self, projected: Tensor, weights: MixWeights, offsets: list[int], is_empty: bool
+    ) -> Tensor:
+        """The same for one row (1, T, width) in which sequence i is `offsets[i]:offsets[i + 1]`.
+
+        Tokens outside them are padding, and give zeros. `is_empty` says that the cache is.
+        """
+        self._check_holds(len(offsets) - 1)
+        return _ForwardOnly.apply(
+            projected, lambda tokens: self._mix_packed(tokens[0], weights, offsets, is_empty)[None]
+        )
+
+    def _check_holds(self, sequences: int) -> None:
+        if sequences != len(self.ssm_state):
             raise UserError(
                 f"the inference cache holds {len(self.ssm_state)} sequences, but the input has "
-                f"{len(projected)}. Start a new cache for a new batch size"
+                f"{sequences}. Start a new cache for a new batch size"
             )
-        decoder_can = (
-            weights.conv_bias is not None
-            and tuple(dt_limit) == NO_LIMIT
-            and self.ssm_state.element_size() >= 4
-        )
-        if projected.shape[1] == 1 and decoder_can:
-            return _ForwardOnly.apply(
-                projected, lambda token: self._one_token(token, weights, groups, norm_eps)
-            )
-        span = Continuation(history=self.conv_state.mT[:, 1:], state=self.ssm_state)
-        run = partial(mix, groups=groups, dt_limit=dt_limit, norm_eps=norm_eps)
-        return _ForwardOnly.apply(projected, lambda tokens: run(tokens, weights, span)[0])
 
-    def _one_token(
-        self, projected: Tensor, weights: MixWeights, groups: int, norm_eps: float
+    def _mix(self, projected: Tensor, weights: MixWeights, is_text: Tensor | None = None) -> Tensor:
+        past = CachedPast(self.conv_state.mT[:, 1:], self.ssm_state, is_text)
+        return mix(projected, weights, past)[0]
+
+    def _mix_packed(
+        self, projected: Tensor, weights: MixWeights, offsets: list[int], is_empty: bool
     ) -> Tensor:
+        """Sequences of about one length become the rows of one batch, padded in front.
+
+        That at most doubles the work. Padding would decay a state, so it needs an empty cache.
+        """
+        batches: dict[int, list[tuple[int, int, int]]] = {}
+        for row, (start, stop) in enumerate(pairwise(offsets)):
+            if length := stop - start:
+                key = (length - 1).bit_length() if is_empty else length
+                batches.setdefault(key, []).append((row, start, stop))
+
+        out = projected.new_zeros(len(projected), weights.widths.inner)
+        for batch in batches.values():
+            longest = max(stop - start for _, start, stop in batch)
+            rows, starts, stops = torch.tensor(batch, device=projected.device).T
+            places = stops[:, None] + torch.arange(-longest, 0, device=projected.device)
+            is_text = places >= starts[:, None]  # (rows, longest)
+            theirs = LayerCache(self.conv_state[rows], self.ssm_state[rows])
+            y = theirs._mix(projected[places.clamp(min=0)], weights, is_text[..., None])
+            out[places[is_text]] = y[is_text]
+            self.conv_state[rows], self.ssm_state[rows] = theirs
+        return out
+
+    def _one_token(self, projected: Tensor, weights: MixWeights) -> Tensor:
         """The caller may read the state at any time, so the window is of this token alone."""
-        taps, conv_bias, dt_bias, A_log, skip, norm = weights
-        assert conv_bias is not None
-        inputs, token = self.conv_state.mT, projected[:, 0].contiguous()
-        (b, _, D), H = inputs.shape, len(A_log)
-        shifted = inputs.roll(-1, dims=1).contiguous()  # the kernel writes its last row
-        window, steps = token.new_empty(b, 1, D), self.ssm_state.new_empty(b, H, 1)
-        carried = MambaState(self.ssm_state, shifted, window, steps)
-        own = MambaWeights(taps[:, 0], conv_bias, dt_bias, A_log, skip)
-        gated = mamba_step(token, own, carried, step=None)
-        inputs.copy_(shifted)
-        return normalise(gated, None, norm, token.dtype, groups=groups, eps=norm_eps)[0][:, None]
+        token = projected[:, 0].contiguous()
+        inputs = self.conv_state.mT
+        b, _, D = inputs.shape
+        carried = MambaState(
+            self.ssm_state,
+            inputs.roll(-1, dims=1).contiguous(),  # the kernel writes its last row
+            window=token.new_empty(b, 1, D),
+            dt=self.ssm_state.new_empty(b, weights.widths.heads, 1),
+        )
+        y = mix_token(token, weights, carried, step=None)
+        inputs.copy_(carried.inputs)
+        return y[:, None]
 
 
 class _ForwardOnly(torch.autograd.Function):

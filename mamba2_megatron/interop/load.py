@@ -1,5 +1,6 @@
 """From any SOURCE to a model: a run, a checkpoint, another library's folder or a hub name."""
 
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -51,7 +52,7 @@ def empty_model(
         model = LanguageModel(config)
     wide = torch.promote_types(dtype, torch.float32)
     for spec in model.param_specs:
-        weight = model.get_parameter(spec.parameter)
+        weight = attrgetter(spec.parameter)(model)
         weight.data = weight.data.to(dtype if spec.dtype == "compute" else wide)
     return model.to_empty(device=device).eval()
 

@@ -15,18 +15,39 @@ from torch.autograd.function import once_differentiable
 
 Shapes = Sequence[tuple[int, ...]]
 
+# In the metadata of an autograd node: its outputs' slots, by number. Only this file uses it.
+_SLOTS = "mamba2_megatron.gradient_slots"
+
 
 def split_columns(t: Tensor, shapes: Shapes) -> tuple[Tensor, ...]:
     """Views (..., *shape) of consecutive columns of `t`. Any columns left over are padding."""
     if torch.compiler.is_compiling() or not (t.requires_grad and torch.is_grad_enabled()):
         return _views(t, shapes)[:-1]
-    return _Split.apply(t, shapes)
+    buffer = _Buffer(t, shapes)
+    pieces = _Split.apply(t, shapes, buffer)
+    starts = (piece.storage_offset() - t.storage_offset() for piece in pieces)
+    _metadata(pieces[0])[_SLOTS] = {
+        i: Slot(buffer, i) for i, start in enumerate(starts) if start % 8 == t.shape[-1] % 8 == 0
+    }
+    return pieces
 
 
 def slot_of(t: Tensor) -> "Slot | None":
     """Where the gradient of `t` belongs, if `t` came straight from `split_columns`."""
-    slots = None if torch.compiler.is_compiling() else getattr(t.grad_fn, "slots", None)
-    return None if slots is None else slots[t.output_nr]
+    if torch.compiler.is_compiling() or t.grad_fn is None:
+        return None
+    return _metadata(t).get(_SLOTS, {}).get(t.output_nr)
+
+
+def pass_slot_on(source: Tensor, result: Tensor) -> None:
+    """For an op whose backward pass returns the gradient of `result` itself as that of `source`."""
+    if slot := slot_of(source):
+        _metadata(result)[_SLOTS] = {result.output_nr: slot}
+
+
+def _metadata(t: Tensor) -> dict[str, Any]:
+    node: Any = t.grad_fn
+    return node.metadata
 
 
 def new_gradient(slot: "Slot | None", like: Tensor) -> Tensor:
@@ -81,16 +102,11 @@ class Slot(NamedTuple):
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, t: Tensor, shapes: Shapes) -> tuple[Tensor, ...]:
-        ctx.buffer, pieces = _Buffer(t, shapes), _views(t, shapes)[:-1]
-        starts = (piece.storage_offset() - t.storage_offset() for piece in pieces)
-        ctx.slots = [
-            Slot(ctx.buffer, i) if start % 8 == 0 and t.shape[-1] % 8 == 0 else None
-            for i, start in enumerate(starts)
-        ]
-        return pieces
+    def forward(ctx: Any, t: Tensor, shapes: Shapes, buffer: _Buffer) -> tuple[Tensor, ...]:
+        ctx.buffer = buffer
+        return _views(t, shapes)[:-1]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return ctx.buffer.complete(gradients), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.buffer.complete(gradients), None, None

@@ -1,6 +1,5 @@
 """Check the kernels against their references before a run: some Triton versions miscompile."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,23 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.kernels.activation import column_tiles
 from mamba2_megatron.kernels.backend import Backend, logger
 from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.conv import causal_conv
-from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Caster
+from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
 from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
+from mamba2_megatron.kernels.widths import MambaWidths
 
 LENGTH = 300  # two whole chunks and part of a third
 
 
 def check_kernels(
+    widths: MambaWidths,
     *,
-    heads: int,
-    head_dim: int,
-    groups: int,
-    d_state: int,
     d_model: int,
     conv_width: int,
     row_alignment: int,
@@ -46,7 +44,8 @@ def check_kernels(
     def tokens(*shape: int) -> Tensor:
         return random(1, LENGTH, *shape).to(dtype)
 
-    inner, channels = heads * head_dim, heads * head_dim + 2 * groups * d_state
+    heads, head_dim, groups, d_state = widths
+    inner, channels = widths.inner, widths.conv_dim
     seq_idx = (torch.arange(LENGTH, device=device) // 170).int()[None] if packed else None
     scan = {
         "x": tokens(heads, head_dim),
@@ -67,7 +66,8 @@ def check_kernels(
 
     def in_projection(op: Callable[..., Any], name: str, **inputs: Any) -> Any:
         """A row stride is compiled in, so this input gets the one that it will have in training."""
-        width, t = ceil_div(inner + channels + heads, row_alignment) * row_alignment, inputs[name]
+        width = ceil_div(widths.projected_dim, row_alignment) * row_alignment
+        t = inputs[name]
         (inputs[name],) = split_columns(F.pad(t, (0, width - t.shape[2])), [t.shape[2:]])
         return op(**inputs)
 
@@ -99,13 +99,13 @@ def check_kernels(
 def check_fp8(widths: Iterable[int], device: torch.device | str) -> None:
     """Casts must be exact for rows of each width: alone or in a norm, with any guessed scale."""
     generator = torch.Generator(device).manual_seed(0)
-    for width, dtype in product(widths, (PRECISE, WIDE_RANGE)):
+    for width, dtype in product(widths, (E4M3, E5M2)):
         x = torch.randn(LENGTH, width, generator=generator, device=device).bfloat16()
         caster = Caster(dtype, device)
         for in_a_norm in False, False, True, True:  # the second guess of each is right
             rows = x
             if in_a_norm:
-                tiles = width // math.gcd(width, 2048)
+                tiles = column_tiles(width)
                 rows = gated_norm(x, x, x[0].float(), groups=tiles, caster=caster, backend="triton")
             got = caster(rows, backend="triton")
             with _unlogged():

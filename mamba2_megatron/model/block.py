@@ -1,99 +1,143 @@
 """One layer of the pattern: a norm, then a mixer, around the fp32 residual."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mamba2_megatron.config.model import ATTENTION, MLP, ModelConfig
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.norm import add_norm
 from mamba2_megatron.model import init
-from mamba2_megatron.model.ablation.mixer import AblatedMixer
-from mamba2_megatron.model.attention import Attention
-from mamba2_megatron.model.mamba2 import Mamba2
-from mamba2_megatron.model.mlp import Mlp
-from mamba2_megatron.model.projection import caster_of
-from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.tensor import TensorParallel
+from mamba2_megatron.model.kind import LayerKind
+from mamba2_megatron.model.mixer import Mixer, MixerOutput
+from mamba2_megatron.model.sequence import SequenceContext
+from mamba2_megatron.parallel.compute import ComputeConfig
+from mamba2_megatron.parallel.param_spec import Role, by_parameter, local_shape
+
+
+class Hidden(NamedTuple):
+    """What passes from layer to layer."""
+
+    residual: Tensor  # (b, T, d) fp32
+    update: Tensor | None = None  # the last layer's, which the next norm adds as it reads both
+    update_caster: Caster | None = None  # under FP8, of the update's gradient
+    aux_loss: Tensor | None = None  # (b, T), summed over the layers so far
+    statistics: Mapping[str, Tensor] | None = None  # of those layers, as "layers.N.NAME"
+
+    def summed(self) -> Tensor:
+        return self.residual if self.update is None else self.residual + self.update
 
 
 class AddNorm(nn.Module):
     """Add the last layer's update to the residual, and normalise the sum, in one pass."""
 
-    def __init__(self, config: ModelConfig, tp: TensorParallel) -> None:
+    def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
         super().__init__()
-        self.eps, self.sequence_parallel = config.norm_eps, tp.sequence
+        self.eps = config.norm_eps
         self.weight = nn.Parameter(torch.empty(config.d_model))
-        self.param_specs = replace(
-            init.norm_scale("weight", config.d_model), split=None, partial_gradient=tp.sequence
-        )
+        scale = init.norm_scale("weight", config.d_model)
+        self.param_spec = replace(scale, split=None, partial_gradient=compute.tp.sequence)
 
     def forward(
-        self,
-        residual: Tensor,
-        update: Tensor | None,
-        consumer: Tensor,
-        caster: Caster | None = None,
+        self, hidden: Hidden, consumer: Tensor, caster: Caster | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the normalised sum, in the dtype of a matmul with `consumer`, and the sum."""
-        device = residual.device.type
+        device = hidden.residual.device.type
         autocast = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if autocast else consumer.dtype
-        caster = None if self.sequence_parallel else caster  # it will cast all ranks' tokens
-        return add_norm(residual, update, self.weight, dtype=dtype, eps=self.eps, caster=caster)
+        return add_norm(
+            hidden.residual,
+            hidden.update,
+            self.weight,
+            dtype=torch.get_autocast_dtype(device) if autocast else consumer.dtype,
+            eps=self.eps,
+            caster=caster,
+            update_caster=hidden.update_caster,
+        )
 
 
 class Block(nn.Module):
-    """Takes and returns the residual and an update that is yet to be added to it."""
-
-    def __init__(self, config: ModelConfig, index: int, tp: TensorParallel, recompute: str) -> None:
+    def __init__(self, kind: LayerKind, index: int, compute: ComputeConfig) -> None:
         super().__init__()
-        self.recompute = recompute == "full"
-        self.norm = AddNorm(config, tp)
-        self.mixer = _mixer(config, index, tp, recompute == "selective")
+        self.prefix = f"layers.{index}"
+        self.compute = compute
+        self.norm = AddNorm(kind.config, compute)
+        self.mixer = kind.build(index, compute)
+        _check_declarations(kind, self.mixer, compute.tp.size)
         self.param_specs = [
-            self.norm.param_specs.under("norm"),
+            self.norm.param_spec.under("norm"),
             *(part.under("mixer") for part in self.mixer.param_specs),
         ]
+        # The mixer's input takes the dtype of this weight.
+        matrices = (part.parameter for part in self.param_specs if part.dtype == "compute")
+        self._consumer = next(matrices, "norm.weight").split(".")
 
-    def forward(self, residual: Tensor, update: Tensor | None, span: Span) -> tuple[Tensor, Tensor]:
-        if not (self.recompute and torch.is_grad_enabled()):
-            return self._forward(residual, update, span)
-        if update is not None:
-            residual = residual + update  # so that one tensor is kept, not two
-        return checkpoint(
-            self._forward, residual, None, span, use_reentrant=False, preserve_rng_state=False
-        )
+    def forward(self, hidden: Hidden, context: SequenceContext) -> Hidden:
+        if context.decoding is not None and context.decoding.step is not None:
+            fused = self.mixer.fused_decode(self.norm, hidden, context.decoding)
+            if fused is not None:
+                return Hidden(*fused)
+        input_caster, update_caster = self.mixer.fp8_casters() if self.compute.fp8 else (None, None)
+        if self.compute.recompute == "full" and torch.is_grad_enabled():
+            # Summed first, so that one tensor is kept and not two.
+            residual, output = checkpoint(
+                lambda summed: self._mix(Hidden(summed), context, input_caster),
+                hidden.summed(),
+                use_reentrant=False,
+                preserve_rng_state=False,
+            )
+        else:
+            residual, output = self._mix(hidden, context, input_caster)
+        output = MixerOutput(output) if isinstance(output, Tensor) else output
+        return Hidden(residual, output.update, update_caster, *self._with_extras(hidden, output))
 
-    def _forward(
-        self, residual: Tensor, update: Tensor | None, span: Span
-    ) -> tuple[Tensor, Tensor]:
-        in_proj = self.mixer.in_proj
-        u, residual = self.norm(residual, update, in_proj.weight, caster_of(in_proj))
-        return residual, self.mixer(u, span=span)
+    def _mix(
+        self, hidden: Hidden, context: SequenceContext, caster: Caster | None
+    ) -> tuple[Tensor, Tensor | MixerOutput]:
+        consumer: Any = self
+        for attribute in self._consumer:
+            consumer = getattr(consumer, attribute)
+        u, residual = self.norm(hidden, consumer, caster)
+        return residual, self.mixer(u, context)
+
+    def _with_extras(
+        self, hidden: Hidden, output: MixerOutput
+    ) -> tuple[Tensor | None, Mapping[str, Tensor] | None]:
+        """The auxiliary loss and the statistics so far."""
+        name = type(self.mixer).__name__
+        aux_loss = hidden.aux_loss
+        returned = None if output.aux_loss is None else output.aux_loss.shape
+        if returned != (output.update.shape[:2] if self.mixer.has_aux_loss else None):
+            raise ValueError(f"{name} must return an aux_loss (batch, length) just if has_aux_loss")
+        if output.aux_loss is not None:
+            aux_loss = output.aux_loss.float() + (0 if aux_loss is None else aux_loss)
+        own = output.statistics or {}
+        if {key: value.shape for key, value in own.items()} != dict(self.mixer.statistic_shapes):
+            raise ValueError(f"{name} must return the statistics that statistic_shapes declares")
+        if not own:
+            return aux_loss, hidden.statistics
+        named = {f"{self.prefix}.{key}": value.detach() for key, value in own.items()}
+        return aux_loss, {**(hidden.statistics or {}), **named}
 
 
-def _mixer(
-    config: ModelConfig, index: int, tp: TensorParallel, recompute: bool
-) -> Mamba2 | Attention | Mlp | AblatedMixer:
-    if config.pattern[index] == ATTENTION:
-        return Attention(config, tp)  # fused attention already keeps little beside q, k and v
-    if config.pattern[index] == MLP:
-        return Mlp(config, tp)
-    if config.is_ablated:
-        return AblatedMixer(config, recompute)
-    return Mamba2(
-        config.d_model,
-        d_state=config.d_state,
-        d_conv=config.d_conv,
-        expand=config.expand,
-        headdim=config.head_dim,
-        ngroups=config.n_groups,
-        layer_idx=index,
-        norm_eps=config.norm_eps,
-        residual_branches=len(config.pattern),
-        recompute=recompute,
-        tp=tp,
-    )
+def _check_declarations(kind: LayerKind, mixer: Mixer, tp: int) -> None:
+    """A tensor with no spec would never be initialised, trained or saved."""
+    declared = {
+        name: local_shape(parts, tp) for name, parts in by_parameter(mixer.param_specs).items()
+    }
+    tensors = *mixer.named_parameters(remove_duplicate=False), *mixer.named_buffers()
+    held = {name: tuple(tensor.shape) for name, tensor in tensors}
+    for name in sorted(declared.keys() | held.keys()):
+        if declared.get(name) != held.get(name):
+            raise UserError(
+                f"The {kind.name} layer holds {name} as {held.get(name, 'nothing')}, and its "
+                f"param_specs give {declared.get(name, 'nothing')}. Declare each parameter and "
+                "buffer there, with its shape."
+            )
+    for spec in mixer.param_specs:
+        if spec.role == Role.STATE and (spec.split is not None or spec.dtype != "fp32"):
+            raise UserError(f'The state {spec.name} must have split=None and dtype="fp32".')

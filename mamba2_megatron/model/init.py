@@ -1,8 +1,9 @@
-"""The paper's initialisation, and the stored form of the weights that several layers share."""
+"""The paper's initialisation, and the specs of the weights that several layers share."""
 
 import math
 from collections.abc import Callable, Collection
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,10 @@ Random = torch.Generator | None
 
 def ones(out: Tensor, random: Random) -> Tensor:
     return out.fill_(1)
+
+
+def zeros(out: Tensor, random: Random) -> Tensor:
+    return out.zero_()
 
 
 def normal(out: Tensor, random: Random, *, std: float) -> Tensor:
@@ -68,17 +73,24 @@ def stacked(
     ]
 
 
+def linear(
+    parameter: str, rows: dict[str, int], in_features: int, shared: Collection[str] = ()
+) -> list[ParamSpec]:
+    """The weight of a `ColumnParallelLinear`, as parts with those names and numbers of rows."""
+    return stacked(parameter, rows, (in_features,), by_fan_in(in_features), Role.LINEAR, shared)
+
+
 def input_projection(
     rows: dict[str, int], d_model: int, shared: Collection[str] = ()
 ) -> list[ParamSpec]:
-    return stacked("in_proj.weight", rows, (d_model,), by_fan_in(d_model), Role.LINEAR, shared)
+    return linear("in_proj.weight", rows, d_model, shared)
 
 
-def output_projection(d_model: int, d_inner: int, residual_branches: int) -> ParamSpec:
+def output_projection(d_model: int, d_inner: int, residual_branches: int) -> list[ParamSpec]:
+    """The weight of a `RowParallelLinear` named `out_proj`."""
+    shape = d_model, d_inner
     fill = by_fan_in(d_inner * residual_branches)
-    return ParamSpec(
-        "out_proj.weight", (d_model, d_inner), fill, role=Role.LINEAR, dtype="compute", split=1
-    )
+    return [ParamSpec("out_proj.weight", shape, fill, role=Role.LINEAR, dtype="compute", split=1)]
 
 
 def convolution(
@@ -113,20 +125,15 @@ def recurrence(
     ]
 
 
-def local_rows(stored: list[ParamSpec], parameter: str, tp: TensorParallel) -> list[int]:
-    """How many rows this rank holds of each part of a parameter."""
-    return [part.local_shape(tp.size)[0] for part in by_parameter(stored)[parameter]]
-
-
 @torch.no_grad()
 def assemble(
     module: nn.Module,
-    stored: list[ParamSpec],
+    specs: list[ParamSpec],
     tp: TensorParallel,
     whole: Callable[[ParamSpec], Tensor],
 ) -> None:
-    """Fill the module's parameters from whole stored tensors."""
-    for name, parts in by_parameter(stored).items():
-        parameter = module.get_parameter(name)
-        if not parameter.is_meta:
-            parameter.copy_(torch.cat([p.piece(whole(p), tp.rank, tp.size) for p in parts]))
+    """Fill the module's parameters and buffers from whole tensors."""
+    for name, parts in by_parameter(specs).items():
+        tensor = attrgetter(name)(module)
+        if not tensor.is_meta:
+            tensor.copy_(torch.cat([p.piece(whole(p), tp.rank, tp.size) for p in parts]))

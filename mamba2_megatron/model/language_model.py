@@ -1,73 +1,74 @@
-"""The language model: an embedding, the layers of the pattern, a norm and an output projection."""
+"""The language model: an embedding, the layers of the pattern, a norm and the LM head."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from operator import attrgetter
+from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.model import init
-from mamba2_megatron.model.block import AddNorm, Block
-from mamba2_megatron.model.embedding import Embedding
-from mamba2_megatron.model.loss import token_losses
-from mamba2_megatron.model.projection import Projection
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.model.block import AddNorm, Block, Hidden
+from mamba2_megatron.model.loss import TokenLosses, linear_cross_entropy, token_losses
+from mamba2_megatron.model.sequence import SequenceContext
+from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
+from mamba2_megatron.parallel.embedding import VocabParallelEmbedding
+from mamba2_megatron.parallel.linear import ColumnParallelLinear
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role, by_parameter
-from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
 
 
 class LanguageModel(nn.Module):
     """Token ids (b, T) -> logits (b, T, V).
 
     Built under `torch.device("meta")`, it allocates and initialises nothing. The train step builds
-    it so, gives memory to this rank's layers only, and calls `embed`, the layers and `losses`.
+    it so, and gives memory to this rank's layers only.
     """
 
     def __init__(
-        self,
-        config: ModelConfig,
-        *,
-        seed: int = 0,
-        tp: TensorParallel = NO_TENSOR_PARALLEL,
-        recompute: str = "none",
+        self, config: ModelConfig, *, seed: int = 0, compute: ComputeConfig = PLAIN
     ) -> None:
         super().__init__()
         config.check()
-        self.config, self.tp = config, tp
-        device = torch.get_default_device()
-        V, d = config.vocab_size, config.d_model
-        with torch.device("meta"):
-            self.embedding = Embedding(V // tp.size, d)
-            blocks = [Block(config, index, tp, recompute) for index in range(len(config.pattern))]
-            self.layers = nn.ModuleList(blocks)
-            self.norm_f = AddNorm(config, tp)
-            self.lm_head = None if config.tie_embeddings else Projection(d, V // tp.size)
-
-        fill = partial(init.normal, std=0.02)
-        self.param_specs = [
-            ParamSpec(
-                "embedding.weight", (V, d), fill, role=Role.EMBEDDING, dtype="compute", may_pad=True
-            )
+        self.config = config
+        self.tp = compute.tp
+        kinds = config.kinds
+        self._unpackable = [
+            k.description for k in kinds.values() if not k.supports.packed_documents
         ]
-        for index, block in enumerate(blocks):
-            self.param_specs += [part.under(f"layers.{index}") for part in block.param_specs]
-        self.param_specs.append(self.norm_f.param_specs.under("norm_f"))
-        if not config.tie_embeddings:
-            self.param_specs.append(
-                ParamSpec(
-                    "lm_head.weight",
-                    (V, d),
-                    init.by_fan_in(d),
-                    role=Role.LM_HEAD,
-                    dtype="compute",
-                    may_pad=True,
-                )
+        device = torch.get_default_device()
+        shape = config.vocab_size, config.d_model
+        table = partial(ParamSpec, shape=shape, dtype="compute", may_pad=True)
+        embedding = table(
+            "embedding.weight", fill=partial(init.normal, std=0.02), role=Role.EMBEDDING
+        )
+        head = table("lm_head.weight", fill=init.by_fan_in(config.d_model), role=Role.LM_HEAD)
+        with torch.device("meta"):
+            self.embedding = VocabParallelEmbedding(*shape, compute)
+            self.layers = nn.ModuleList(
+                Block(kinds[letter], index, compute) for index, letter in enumerate(config.pattern)
             )
+            self.norm_f = AddNorm(config, compute)
+            self.lm_head = None
+            if not config.tie_embeddings:
+                self.lm_head = ColumnParallelLinear([head], ComputeConfig(self.tp))  # never FP8
 
+        self.param_specs = [
+            embedding,
+            *(part.under(block.prefix) for block in self.blocks for part in block.param_specs),
+            self.norm_f.param_spec.under("norm_f"),
+            *([] if config.tie_embeddings else [head]),
+        ]
         if device.type != "meta":
             self.to_empty(device=device)
             self.load_stored(lambda part: part.initial(seed))
+
+    @property
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.layers))
 
     @property
     def head_name(self) -> str:
@@ -79,27 +80,69 @@ class LanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
         """`documents` (b, T) numbers the documents packed in each row. None sees another."""
-        if tokens.ndim != 2:
-            raise ValueError(f"tokens must be (batch, length), not {tuple(tokens.shape)}")
-        span = Span.of(documents, tokens.device)
-        residual, update = self.embed(tokens), None
-        for layer in self.layers:
-            residual, update = layer(residual, update, span)
-        hidden, _ = self.norm_f(residual, update, self.head_weight)
-        return nn.functional.linear(self.tp.enter(hidden), self.head_weight)
+        return self.logits(
+            self.run_layers(self.embed(tokens), self.context(documents, tokens.device))
+        )
+
+    def loss(
+        self, tokens: Tensor, targets: Tensor, weights: Tensor, documents: Tensor | None = None
+    ) -> Tensor:
+        """The sum of each token's cross-entropy and auxiliary loss, times its weight (b, T).
+
+        Unlike `forward`, it never holds all the logits.
+        """
+        hidden = self.run_layers(self.embed(tokens), self.context(documents, tokens.device))
+        loss = self.cross_entropy(hidden, targets, weights)
+        aux_loss = self.aux_loss(hidden, weights)
+        return loss if aux_loss is None else loss + aux_loss
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The first residual, in fp32 at least."""
-        embedded = self.tp.embed(tokens, self.embedding.look_up, self.config.vocab_size)
+        if tokens.ndim != 2:
+            raise ValueError(f"tokens must be (batch, length), not {tuple(tokens.shape)}")
+        embedded = self.embedding(tokens)
         return embedded.to(torch.promote_types(embedded.dtype, torch.float32))
 
-    def losses(
-        self, residual: Tensor, update: Tensor | None, targets: Tensor, scale: float
-    ) -> Tensor:
-        """`scale` times each token's cross-entropy, (b, T). See `token_losses` for its gradient."""
-        hidden, _ = self.norm_f(residual, update, self.head_weight)
-        hidden, vocab_size = self.tp.enter(hidden), self.config.vocab_size
-        return token_losses(hidden, self.head_weight, targets, scale, vocab_size, self.tp)
+    def run_layers(
+        self, residual: Tensor, context: SequenceContext, layers: Iterable[int] | None = None
+    ) -> Hidden:
+        """The forward loop, over all the layers or some."""
+        hidden = Hidden(residual)
+        del residual  # so that it is freed once the first layers are done with it
+        for index in range(len(self.layers)) if layers is None else layers:
+            hidden = self.layers[index](hidden, context)
+        return hidden
+
+    def logits(self, hidden: Hidden) -> Tensor:
+        """This tensor-parallel rank's columns."""
+        if self.lm_head is None:
+            return F.linear(self.head_input(hidden), self.embedding.weight)
+        return self.lm_head(self.norm_f(hidden, self.head_weight)[0])
+
+    def head_input(self, hidden: Hidden) -> Tensor:
+        """(b, T, d) of all the tokens, for a matmul with `head_weight`."""
+        return self.tp.gather_input(self.norm_f(hidden, self.head_weight)[0])
+
+    def cross_entropy(self, hidden: Hidden, targets: Tensor, weights: Tensor) -> Tensor:
+        vocab_size = self.config.vocab_size
+        return linear_cross_entropy(
+            self.head_input(hidden), self.head_weight, targets, weights, vocab_size, self.tp
+        )
+
+    def token_losses(
+        self, head_input: Tensor, targets: Tensor, weights: Tensor, d_head: Tensor | None = None
+    ) -> TokenLosses:
+        """Outside autograd. The LM head's gradient is added to `d_head`, if that is given."""
+        vocab_size = self.config.vocab_size
+        return token_losses(
+            head_input, self.head_weight, targets, weights, vocab_size, self.tp, d_head
+        )
+
+    def aux_loss(self, hidden: Hidden, weights: Tensor) -> Tensor | None:
+        """Of the layers that made `hidden`, weighted, and summed over this rank's tokens."""
+        if hidden.aux_loss is None:
+            return None
+        return (hidden.aux_loss * self.tp.local_tokens(weights)).sum()
 
     def load_stored(self, source: Mapping[str, Tensor] | Callable[[ParamSpec], Tensor]) -> None:
         """Take the weights from whole tensors under their checkpoint names."""
@@ -110,7 +153,18 @@ class LanguageModel(nn.Module):
         """The parameters under their checkpoint names, sharing their memory."""
         views: dict[str, Tensor] = {}
         for name, parts in by_parameter(self.param_specs).items():
-            rows = init.local_rows(parts, name, self.tp)
-            pieces = self.get_parameter(name).detach().split(rows)
+            rows = [part.local_shape(self.tp.size)[0] for part in parts]
+            pieces = attrgetter(name)(self).detach().split(rows)
             views |= {part.name: piece for part, piece in zip(parts, pieces, strict=True)}
         return views
+
+    def context(self, documents: Tensor | None, device: torch.device) -> SequenceContext:
+        """For `run_layers`, on whole sequences."""
+        if documents is not None and self._unpackable:
+            if (documents != documents[:, :1]).any():
+                raise UserError(
+                    f"A model with {self._unpackable[0]} takes neither packed documents nor "
+                    "padding. Give it rows of one whole text each."
+                )
+            documents = None
+        return SequenceContext.of(documents, device)

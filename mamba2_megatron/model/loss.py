@@ -1,13 +1,18 @@
-"""The output projection and cross-entropy, a chunk of tokens at a time."""
+"""The LM head and the vocab-parallel cross-entropy, fused, a chunk of tokens at a time.
 
-from typing import Any
+`hidden` is (b, T, d). `weight` is this rank's rows of the LM head, perhaps followed by padding.
+`targets` and `weights` are (b, T), on the device: each token's loss is multiplied by its weight.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.cross_entropy import cross_entropy, logsumexp
-from mamba2_megatron.model.projection import add_product
+from mamba2_megatron.parallel.linear import add_product
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import all_gather
 
@@ -15,69 +20,97 @@ from mamba2_megatron.parallel.transfer import all_gather
 CHUNK_TOKENS = 4096
 
 
+class TokenLosses(NamedTuple):
+    losses: Tensor  # (b, T), weighted
+    d_hidden: Tensor | None  # the gradient of their sum
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    vocab_size: int,
+    tp: TensorParallel,
+) -> Tensor:
+    """The weighted sum of the tokens' losses: a scalar that autograd can do anything with."""
+    if weights.requires_grad:
+        raise ValueError("the tokens' weights take no gradient: detach them")
+    differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _Loss.apply(hidden, weight, targets, weights, vocab_size, tp, differentiate)
+
+
+@torch.no_grad()
 def token_losses(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
-    scale: float,
+    weights: Tensor,
     vocab_size: int,
     tp: TensorParallel,
-) -> Tensor:
-    """`scale` times the cross-entropy of each token: hidden (b, T, d), targets (b, T) -> (b, T).
+    d_weight: Tensor | None = None,
+) -> TokenLosses:
+    """The same outside autograd. Given `d_weight`, this adds the weight's gradient to it.
 
-    `weight` is this rank's rows of the output projection, perhaps followed by padding.
-
-    A chunk's gradients are found while its logits exist, so the weight's is added to
-    `weight.grad` at once. With gradients enabled, the caller must therefore back-propagate the
-    plain sum of the result, once. Any other factor belongs in `scale`.
+    A chunk's gradients are found while its logits exist. The train step, whose backward pass
+    starts here, thus needs no second gradient of the LM head's size.
     """
-    differentiate = torch.is_grad_enabled() and hidden.requires_grad
-    return _TokenLosses.apply(hidden, weight, targets, scale, vocab_size, tp, differentiate)
+    rows = vocab_size // tp.size
+    flat = hidden.flatten(0, 1)
+    local_targets = targets.flatten() - tp.rank * rows
+    weights = weights.flatten()
+    d_flat = None if d_weight is None else torch.empty_like(flat)
+    losses = []
+    for start in range(0, len(flat), CHUNK_TOKENS):
+        chunk = slice(start, start + CHUNK_TOKENS)
+        logits = flat[chunk] @ weight.T
+        real = logits[:, :rows]  # padding rows are zero, so their logits are a zero gradient
+        loss = cross_entropy(
+            real,
+            local_targets[chunk],
+            normaliser=None if tp.group is None else _normaliser(real, tp),
+            gradient_weights=None if d_weight is None else weights[chunk],
+        )
+        losses.append(loss)
+        if d_flat is not None and d_weight is not None:
+            torch.mm(logits, weight, out=d_flat[chunk])
+            add_product(d_weight, logits.T, flat[chunk])
+        del logits, real  # before the next chunk's are allocated
+    result = torch.cat(losses).mul_(weights)
+    if tp.group is not None:
+        tp.communicate(dist.all_reduce, result)
+    return TokenLosses(
+        result.view(targets.shape), None if d_flat is None else d_flat.view_as(hidden)
+    )
 
 
-class _TokenLosses(torch.autograd.Function):
+class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        scale: float,
+        weights: Tensor,
         vocab_size: int,
         tp: TensorParallel,
         differentiate: bool,
     ) -> Tensor:
-        rows = vocab_size // tp.size
-        flat, local_targets = hidden.flatten(0, 1), targets.flatten() - tp.rank * rows
-        d_flat = torch.empty_like(flat) if differentiate else None
-        losses = []
-        for start in range(0, len(flat), CHUNK_TOKENS):
-            chunk = slice(start, start + CHUNK_TOKENS)
-            logits = flat[chunk] @ weight.T
-            real = logits[:, :rows]  # padding rows are zero, so their logits are a zero gradient
-            loss = cross_entropy(
-                real,
-                local_targets[chunk],
-                normaliser=None if tp.group is None else _normaliser(real, tp),
-                gradient_scale=scale if differentiate else None,
+        device = hidden.device.type
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        d_weight = torch.zeros_like(weight, dtype=wide) if differentiate else None
+        with torch.autocast(device, enabled=False):  # the norm before has chosen the dtype
+            losses, d_hidden = token_losses(
+                hidden, weight.to(hidden.dtype), targets, weights, vocab_size, tp, d_weight
             )
-            losses.append(loss)
-            if d_flat is not None:
-                assert weight.grad is not None
-                torch.mm(logits, weight, out=d_flat[chunk])
-                add_product(weight.grad, logits.T, flat[chunk])
-            del logits, real  # before the next chunk's are allocated
-        ctx.save_for_backward(d_flat)
-        ctx.shape = hidden.shape
-        result = torch.cat(losses).mul_(scale)
-        if tp.group is not None:
-            tp.communicate(dist.all_reduce, result)
-        return result.view(targets.shape)
+        ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
+        return losses.sum(dim=1).sum()
 
     @staticmethod
-    def backward(ctx: Any, _ones: Tensor) -> tuple[Tensor | None, ...]:
-        (d_flat,) = ctx.saved_tensors
-        return d_flat.view(ctx.shape), None, None, None, None, None, None
+    @once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_weight = ctx.saved_tensors
+        return d_hidden * factor, d_weight * factor, None, None, None, None, None
 
 
 def _normaliser(logits: Tensor, tp: TensorParallel) -> Tensor:

@@ -14,20 +14,29 @@ from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.launch import empty
-from mamba2_megatron.parallel.context import Documents, Span
+from mamba2_megatron.parallel.documents import PackedDocuments
+from mamba2_megatron.parallel.transfer import RunEagerly
 
 
 class PackedAttention(torch.autograd.Function):
     """Causal attention on q, k and v (b, T, heads, P), in half precision on a GPU."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
-        assert span.documents is not None
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        documents: PackedDocuments,
+        run_eagerly: RunEagerly,
+    ) -> Tensor:
         b, T, heads, _ = q.shape
         y, log_sums = q.new_empty(q.shape), empty(q, heads, b * T)
-        span.on_host(partial(_forward, span.documents), log_sums, q, k, v, y)
+        run_eagerly(partial(_forward, documents), log_sums, q, k, v, y)
         ctx.save_for_backward(log_sums, q, k, v, y)
-        ctx.span, ctx.slots_of_inputs = span, [slot_of(t) for t in (q, k, v)]
+        ctx.documents = documents
+        ctx.run_eagerly = run_eagerly
+        ctx.slots_of_inputs = [slot_of(t) for t in (q, k, v)]
         return y
 
     @staticmethod
@@ -35,12 +44,12 @@ class PackedAttention(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         log_sums, *qkv, y = ctx.saved_tensors
         gradients = list(map(new_gradient, ctx.slots_of_inputs, qkv))
-        launch = partial(_backward, ctx.span.documents)
-        ctx.span.on_host(launch, log_sums, dy.contiguous(), *qkv, y, *gradients)
-        return *gradients, None
+        launch = partial(_backward, ctx.documents)
+        ctx.run_eagerly(launch, log_sums, dy.contiguous(), *qkv, y, *gradients)
+        return *gradients, None, None
 
 
-def _forward(documents: Documents, log_sums: Tensor, *tensors: Tensor) -> None:
+def _forward(documents: PackedDocuments, log_sums: Tensor, *tensors: Tensor) -> None:
     *qkv, y = (t.flatten(0, 1) for t in tensors)
     found = torch.ops.aten._flash_attention_forward(
         *qkv, **_causal_within(documents), return_debug_mask=False
@@ -49,7 +58,7 @@ def _forward(documents: Documents, log_sums: Tensor, *tensors: Tensor) -> None:
     log_sums.copy_(found[1])
 
 
-def _backward(documents: Documents, log_sums: Tensor, *tensors: Tensor) -> None:
+def _backward(documents: PackedDocuments, log_sums: Tensor, *tensors: Tensor) -> None:
     *given, dq, dk, dv = (t.flatten(0, 1) for t in tensors)
     no_dropout = dq.new_empty(2, dtype=torch.uint64)
     found = torch.ops.aten._flash_attention_backward(
@@ -59,7 +68,9 @@ def _backward(documents: Documents, log_sums: Tensor, *tensors: Tensor) -> None:
         target.copy_(gradient)
 
 
-def _causal_within(documents: Documents) -> dict[str, Any]:
-    offsets, longest = documents.offsets, max(documents.lengths)
+def _causal_within(documents: PackedDocuments) -> dict[str, Any]:
+    assert documents.lengths is not None
+    offsets = documents.cu_seqlens
+    longest = max(documents.lengths)
     bounds = dict(cum_seq_q=offsets, cum_seq_k=offsets, max_q=longest, max_k=longest)
     return dict(bounds, dropout_p=0.0, is_causal=True)

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
-from mamba2_megatron.model.ablation.mixer import ablated_multiply_adds
+from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.parallel.param_spec import ParamSpec
+from mamba2_megatron.parallel.param_spec import ParamSpec, Role
+from mamba2_megatron.parallel.pipeline import balance
 
 
 def param_specs(config: ModelConfig) -> list[ParamSpec]:
@@ -17,26 +17,23 @@ def param_specs(config: ModelConfig) -> list[ParamSpec]:
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(math.prod(part.shape) for part in param_specs(config))
+    return sum(math.prod(part.shape) for part in param_specs(config) if part.role != Role.STATE)
 
 
 def layer_flops(config: ModelConfig, seq_len: int) -> list[int]:
-    """Forward and backward FLOPs a token: of each layer, and last of the output projection.
+    """Forward and backward FLOPs a token: of each layer, and last of the LM head."""
+    by_letter = {letter: kind.multiply_adds(seq_len) for letter, kind in config.kinds.items()}
+    multiply_adds = [
+        *map(by_letter.__getitem__, config.pattern),
+        config.d_model * config.vocab_size,
+    ]
+    return [6 * count for count in multiply_adds]
 
-    These are the multiply-adds that the model needs, whatever a kernel spends: the projections,
-    the recurrence's update and read of its state, and the causal half of attention.
-    """
-    d, inner = config.d_model, config.d_inner
-    projected = 2 * inner + 2 * config.n_groups * config.d_state + config.mamba_heads
-    queries, keys = (n * config.attn_head_dim for n in (config.query_heads, config.kv_heads))
-    multiply_adds = {
-        MAMBA: d * (projected + inner) + 2 * inner * config.d_state,
-        ATTENTION: 2 * d * (queries + keys) + queries * seq_len,
-        MLP: d * config.d_mlp * (3 if config.mlp == "swiglu" else 2),
-    }
-    if config.is_ablated:
-        multiply_adds[MAMBA] = ablated_multiply_adds(config)
-    return [6 * multiply_adds[letter] for letter in config.pattern] + [6 * d * config.vocab_size]
+
+def stage_layers(config: ModelConfig, seq_len: int, stages: int) -> list[range]:
+    """The layers of each pipeline stage. The last also has the LM head, and perhaps only that."""
+    layers = range(len(config.pattern))
+    return [layers[run.start : run.stop] for run in balance(layer_flops(config, seq_len), stages)]
 
 
 def flops_per_token(config: ModelConfig, seq_len: int) -> int:

@@ -1,6 +1,8 @@
 """Data parallelism: FSDP2 shards the masters over the data- and context-parallel ranks.
 
-FSDP wraps the bundles of masters, not the layers. It gathers a bundle, the working copies are
+With `shard_within`, they are replicated across those runs of ranks, which is HSDP.
+
+FSDP wraps the groups of masters, not the layers. It gathers a group, the working copies are
 filled from that, and the gathered masters are freed at once. The layers never meet its hooks or a
 DTensor. There are two rhythms:
 
@@ -22,38 +24,42 @@ from mamba2_megatron.parallel.param_group import ParamGroup
 from mamba2_megatron.parallel.weights import Weights
 
 
+def may_keep_gathered(needed: float, memory: float) -> bool:
+    """The default, given the bytes of a rank's working copies and their gradients."""
+    return 3 * needed < memory
+
+
 class _Root(nn.Module):
     """FSDP's root. Its forward pass opens a step, and its backward pass awaits the reductions."""
 
-    def __init__(self, bundles: list[ParamGroup]) -> None:
+    def __init__(self, groups: list[ParamGroup]) -> None:
         super().__init__()
-        self.bundles = nn.ModuleList(bundles)
+        self.groups = nn.ModuleList(groups)
 
     def forward(self, _unused: None) -> Tensor:  # on a GPU, torch 2.11 fails with no arguments
         return torch.zeros((), requires_grad=True).clone()
 
 
 class ShardedWeights(Weights):
-    """Gathers and reduces each layer's bundle as the passes reach it."""
+    """Gathers and reduces each layer's group as the passes reach it."""
 
     def _allocate_masters(self) -> None:
         assert self.mesh.fsdp is not None
         self._fsdp: dict[ParamGroup, Any] = {}  # the same modules, as FSDP's class
-        for bundle in self.bundles:
-            policy = MixedPrecisionPolicy(param_dtype=bundle.dtype, reduce_dtype=torch.float32)
-            self._fsdp[bundle] = fully_shard(bundle, mesh=self.mesh.fsdp, mp_policy=policy)
-        self._root = _Root(self.bundles)
+        for group in self.groups:
+            policy = MixedPrecisionPolicy(param_dtype=group.dtype, reduce_dtype=torch.float32)
+            self._fsdp[group] = fully_shard(group, mesh=self.mesh.fsdp, mp_policy=policy)
+        self._root = _Root(self.groups)
         fully_shard(self._root, mesh=self.mesh.fsdp)
         self._root.to_empty(device=self.device)
 
         self.keep_gathered = self._should_keep_gathered()
         if not self.keep_gathered:
             first_of_kind: dict[object, ParamGroup] = {}
-            for bundle in self.layers.values():
-                bundle.share_memory_of(first_of_kind.setdefault(bundle.shapes, bundle))
-        self._gathered_masters: dict[
-            ParamGroup, list[nn.Parameter]
-        ] = {}  # FSDP reduces their .grad
+            for group in self.layers.values():
+                group.share_memory_of(first_of_kind.setdefault(group.shapes, group))
+        # FSDP reduces the `.grad` of these.
+        self._gathered_masters: dict[ParamGroup, list[nn.Parameter]] = {}
         self._arriving: dict[ParamGroup, Any] = {}  # gathers under way
 
     def _should_keep_gathered(self) -> bool:
@@ -61,9 +67,9 @@ class ShardedWeights(Weights):
             return self.mesh.config.keep_gathered
         if self.device.type != "cuda":
             return True
-        copies = (copy for bundle in self.bundles for copy, _ in bundle.copies)
+        copies = (copy for group in self.groups for copy, _ in group.copies)
         needed = sum(copy.nbytes + 4 * copy.numel() for copy in copies)
-        fits = 3 * needed < torch.cuda.get_device_properties(self.device).total_memory
+        fits = may_keep_gathered(needed, torch.cuda.get_device_properties(self.device).total_memory)
         agreed = torch.tensor(int(fits), device=self.device)
         dist.all_reduce(agreed, dist.ReduceOp.MIN)  # the cards may differ
         return bool(agreed)
@@ -71,22 +77,24 @@ class ShardedWeights(Weights):
     def begin(self, micro_batches: int) -> None:
         self._step = self._root(None)
         self._fresh: set[ParamGroup] = set()  # whose working copies hold this step's weights
-        self._passes_left = dict.fromkeys(self.bundles, micro_batches)
+        self._passes_left = dict.fromkeys(self.groups, micro_batches)
         self._running_backward: ParamGroup | None = None
-        for bundle in (*self.whole_step, *list(self.layers.values())[:1]):
-            self._prefetch(bundle)
-        for bundle in self.whole_step:
-            self._gather(bundle)
+        for group in (*self.whole_step, *list(self.layers.values())[:1]):
+            self._prefetch(group)
+        for group in self.whole_step:
+            self._gather(group)
         if micro_batches:
             for master in self.masters.values():
                 master.grad = None  # FSDP would add to it
-            for bundle in self.bundles if self.keep_gathered else self.whole_step:
-                bundle.zero_gradients()
+            for group in self.groups if self.keep_gathered else self.whole_step:
+                group.zero_gradients()
 
     def before_forward(self, index: int, following: int | None) -> None:
+        """Layer `index` is about to run forward, and then layer `following`."""
         self._switch_to(index, following)
 
     def before_backward(self, index: int, preceding: int | None) -> None:
+        """Layer `index` is about to run backward, and then layer `preceding`."""
         self._switch_to(index, preceding)
         self._running_backward = self.layers[index]
         if not self.keep_gathered:
@@ -94,53 +102,51 @@ class ShardedWeights(Weights):
 
     def end(self, backward: bool) -> None:
         self._finish_backward()
-        for bundle in list(self._arriving):  # if no layer ran, lest it be stale next time
-            self._gather(bundle)
+        for group in list(self._arriving):  # if no layer ran, lest it be stale next time
+            self._gather(group)
         if backward:
-            for bundle in self.whole_step:
-                self._reduce(bundle, last=True)
+            for group in self.whole_step:
+                self._reduce(group, last=True)
             self._step.backward()
             self._sum_shared_gradients()
 
     def _switch_to(self, index: int, following: int | None) -> None:
         """One layer starts a pass, so the one before has finished its own."""
-        bundle = self.layers[index]
-        self._gather(bundle)
+        group = self.layers[index]
+        self._gather(group)
         if not self.keep_gathered:
-            self._fresh = {bundle, *self.whole_step}
+            self._fresh = {group, *self.whole_step}
         if following is not None:  # ahead of the reduction, which nothing waits for
             self._prefetch(self.layers[following])
         self._finish_backward()
 
     def _finish_backward(self) -> None:
-        bundle, self._running_backward = self._running_backward, None
-        if bundle is not None:
-            self._passes_left[bundle] -= 1
-            last = self._passes_left[bundle] == 0
+        group, self._running_backward = self._running_backward, None
+        if group is not None:
+            self._passes_left[group] -= 1
+            last = self._passes_left[group] == 0
             if last or not self.keep_gathered:
-                self._reduce(bundle, last)
+                self._reduce(group, last)
 
-    def _prefetch(self, bundle: ParamGroup) -> None:
-        if bundle not in self._fresh and bundle not in self._arriving:
-            self._arriving[bundle] = self._fsdp[bundle].unshard(async_op=True)
+    def _prefetch(self, group: ParamGroup) -> None:
+        if group not in self._fresh and group not in self._arriving:
+            self._arriving[group] = self._fsdp[group].unshard(async_op=True)
 
-    def _gather(self, bundle: ParamGroup) -> None:
-        if bundle in self._fresh:
+    def _gather(self, group: ParamGroup) -> None:
+        if group in self._fresh:
             return
-        self._prefetch(bundle)
-        self._arriving.pop(bundle).wait()
-        bundle.refresh()
-        self._gathered_masters[bundle] = list(bundle.masters)
-        self._fsdp[bundle].reshard()
-        self._fresh.add(bundle)
+        self._prefetch(group)
+        self._arriving.pop(group).wait()
+        group.refresh()
+        self._gathered_masters[group] = list(group.masters)
+        self._fsdp[group].reshard()
+        self._fresh.add(group)
 
-    def _reduce(self, bundle: ParamGroup, last: bool) -> None:
+    def _reduce(self, group: ParamGroup, last: bool) -> None:
         """Start the mean over ranks. Replicas, which are on other nodes, meet only once a step."""
-        for master, gradient in zip(
-            self._gathered_masters[bundle], bundle.gradients(), strict=True
-        ):
+        for master, gradient in zip(self._gathered_masters[group], group.gradients(), strict=True):
             master.grad_dtype = torch.float32
             master.grad = gradient
-        self._fsdp[bundle].set_requires_all_reduce(last, recurse=False)
+        self._fsdp[group].set_requires_all_reduce(last, recurse=False)
         # FSDP has no public call for this. torch.distributed.pipelining makes the same one.
-        fully_shard.state(bundle)._fsdp_param_group.post_backward()  # type: ignore[attr-defined]
+        fully_shard.state(group)._fsdp_param_group.post_backward()  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from mamba2_megatron.config.parallel import ParallelConfig
 
 
 class Mesh:
-    """The ranks as a grid (pp, dp, cp, tp). Neighbours share tp, the axis that talks most.
+    """The process groups of `ParallelConfig.axes`.
 
     An axis of one rank is None. Without a process group, this is the mesh of one process.
     """
@@ -16,21 +16,25 @@ class Mesh:
         self.config = config
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        tp, cp, pp = config.tp, config.cp, config.pp
-        self.dp_size = config.dp(self.world_size)
-        self.dp_rank = self.rank // (cp * tp) % self.dp_size
-        self.pp_rank = self.rank // (self.dp_size * cp * tp)
+        axes = config.axes(self.world_size)
+        self.dp_size = axes["dp"].ranks
+        self.dp_rank = axes["dp"].place_of(self.rank)
+        self.pp_rank = axes["pp"].place_of(self.rank)
 
-        # Weights see dp and cp as one axis, which is cut again into replicas of sharded weights.
-        shards = config.shards(self.world_size)
-        replicas = self.dp_size * cp // shards
-        weights = _grid(device_type, pp=pp, replicate=replicas, shard=shards, tp=tp)
+        weights = _grid(
+            device_type,
+            pp=config.pp,
+            replicate=axes["replicas"].ranks,
+            shard=axes["shards"].ranks,
+            tp=config.tp,
+        )
         self.tp = _axes(weights, "tp")
         self.pp = _axes(weights, "pp")
         self.fsdp = _axes(weights, "replicate", "shard")
         self.cp = None
-        if cp > 1:
-            self.cp = _axes(_grid(device_type, rest=pp * self.dp_size, cp=cp, tp=tp), "cp")
+        if config.cp > 1:
+            batches = _grid(device_type, rest=config.pp * self.dp_size, cp=config.cp, tp=config.tp)
+            self.cp = _axes(batches, "cp")
 
 
 def _grid(device_type: str, **sizes: int) -> DeviceMesh | None:

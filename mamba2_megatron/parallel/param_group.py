@@ -5,7 +5,7 @@ it is sharded. Working copies are the model's own parameters: plain tensors, wit
 stacked and in the compute dtype. Each has an fp32 `.grad`, in which micro-batches accumulate.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from mamba2_megatron.kernels.fp8 import Fp8
+from mamba2_megatron.parallel.linear import ParallelLinear
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 
 
@@ -36,21 +38,29 @@ class ParamGroup(nn.Module):
     ) -> None:
         """Replace those parameters of `model`, which is on the meta device, by working copies."""
         super().__init__()
-        self.parts, self.dtype, self.tp = parts, dtype, tp
+        self.parts = parts
+        self.dtype = dtype
+        self.tp = tp
         ranks = 1 if tp is None else tp.size()
         empty = [torch.empty(part.local_shape(ranks), device="meta") for part in parts]
         self.masters = nn.ParameterList(self.as_masters(empty))
 
         self.copies: list[tuple[nn.Parameter, list[int]]] = []  # with each part's rows
+        self._linears: list[ParallelLinear] = []
+        self._fp8_copies: dict[torch.UntypedStorage, Fp8] = {}
         for name, its_parts in by_parameter(parts).items():
             shape = padded_shape(its_parts, ranks)
-            copy = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+            copy = nn.Parameter(
+                torch.empty(shape, dtype=dtype, device=device), its_parts[0].trainable
+            )
             copy.untyped_storage().resize_(0)  # until the first refresh, as it may come to share
             copy.grad_dtype = torch.float32
-            module, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(module), attribute, copy)
+            path, _, attribute = name.rpartition(".")
+            owner = model.get_submodule(path)
+            setattr(owner, attribute, copy)
+            if isinstance(owner, ParallelLinear):
+                self._linears.append(owner)
             self.copies.append((copy, [part.local_shape(ranks)[0] for part in its_parts]))
-        self.after_refresh: list[Callable[[], None]] = []
 
     def as_masters(self, pieces: list[Tensor]) -> list[Tensor]:
         """Declare each as this tensor-parallel rank's piece of its part. Nothing is sent."""
@@ -70,19 +80,25 @@ class ParamGroup(nn.Module):
         for copy, rows in self.copies:
             if copy.untyped_storage().size() == 0:
                 copy.untyped_storage().resize_(copy.nbytes)
-                copy[sum(rows) :] = 0
-            targets += copy[: sum(rows)].split(rows)
+                copy.data[sum(rows) :] = 0
+            # Through `.data`, as autograd may have saved a weight that is now gathered again.
+            targets += copy.data[: sum(rows)].split(rows)
         torch._foreach_copy_(targets, [local(master) for master in self.masters])
-        for action in self.after_refresh:
-            action()
+        for linear in self._linears:
+            linear.cast_weight(self._fp8_copies)
 
     @property
     def shapes(self) -> tuple[object, ...]:
         return tuple((copy.shape, *rows) for copy, rows in self.copies)
 
     def share_memory_of(self, other: "ParamGroup") -> None:
-        """Take turns in the working copies and gradients of a bundle with the same `shapes`."""
-        other.zero_gradients()
+        """Take turns in the working copies and gradients of a group with the same `shapes`.
+
+        That group comes first, with itself as `other`.
+        """
+        if other is self:
+            self.zero_gradients()  # which allocates them
+        self._fp8_copies = other._fp8_copies
         for (copy, _), (theirs, _) in zip(self.copies, other.copies, strict=True):
             copy.data, copy.grad = theirs.data, theirs.grad
 

@@ -25,6 +25,7 @@ class Role(StrEnum):
     NORM = "norm"
     RECURRENCE = "recurrence"  # a state-space layer's decay rates, step sizes and skip
     CONSTANT = "constant"  # drawn once and saved, but never trained
+    STATE = "state"  # saved, and changed only by its layer's `update_state`
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,12 @@ class ParamSpec:
         return f"{self.parameter}.{self.part}" if self.part else self.parameter
 
     @property
+    def trainable(self) -> bool:
+        return self.role not in (Role.CONSTANT, Role.STATE)
+
+    @property
     def weight_decay(self) -> bool:
-        return self.role not in (Role.RECURRENCE, Role.CONSTANT)
+        return self.trainable and self.role != Role.RECURRENCE
 
     def under(self, module: str) -> "ParamSpec":
         return replace(self, parameter=f"{module}.{self.parameter}")
@@ -83,8 +88,12 @@ def by_parameter(specs: list[ParamSpec]) -> dict[str, list[ParamSpec]]:
     return parts
 
 
+def local_shape(parts: list[ParamSpec], ranks: int = 1) -> tuple[int, ...]:
+    """Of a tensor-parallel rank's share of the parameter that has these parts."""
+    return sum(part.local_shape(ranks)[0] for part in parts), *parts[0].local_shape(ranks)[1:]
+
+
 def padded_shape(parts: list[ParamSpec], ranks: int = 1) -> tuple[int, ...]:
-    """Of the parameter that a tensor-parallel rank computes with, from that parameter's parts."""
-    rows = sum(part.local_shape(ranks)[0] for part in parts)
-    padding = -rows % ROW_ALIGNMENT if parts[0].may_pad else 0
-    return rows + padding, *parts[0].local_shape(ranks)[1:]
+    """The same, with the rows that training adds."""
+    rows, *rest = local_shape(parts, ranks)
+    return rows + (-rows % ROW_ALIGNMENT if parts[0].may_pad else 0), *rest

@@ -17,19 +17,19 @@ Pass = Callable[[int, int, Tensor | None], Tensor | None]
 
 
 def balance(costs: list[int], stages: int) -> list[range]:
-    """Cut `costs` into consecutive runs, none empty, so that the dearest is as cheap as can be."""
+    """Cut `costs` into consecutive runs, none empty, to minimise the largest run's cost."""
     before = [0, *accumulate(costs)]
 
     @cache
     def best(start: int, runs: int) -> tuple[int, int, tuple[range, ...]]:
-        """The dearest run, the sum of squares (which evens out the rest), and the runs."""
+        """The largest cost, the sum of squares (which evens out the rest), and the runs."""
         if runs == 1:
             cost = before[-1] - before[start]
             return cost, cost**2, (range(start, len(costs)),)
         options = []
         for stop in range(start + 1, len(costs) - runs + 2):
-            cost, (dearest, squares, rest) = before[stop] - before[start], best(stop, runs - 1)
-            options.append((max(cost, dearest), cost**2 + squares, (range(start, stop), *rest)))
+            cost, (largest, squares, rest) = before[stop] - before[start], best(stop, runs - 1)
+            options.append((max(cost, largest), cost**2 + squares, (range(start, stop), *rest)))
         return min(options, key=lambda option: option[:2])
 
     return list(best(0, stages)[2])
@@ -38,27 +38,30 @@ def balance(costs: list[int], stages: int) -> list[range]:
 class Pipeline:
     """Runs this rank's stages over the micro-batches of a step.
 
-    Stage s is on pipeline rank s mod pp. Stages pass the fp32 residual.
+    Stage s is on pipeline rank s mod pp, so `interleave` is Megatron's virtual pipeline size.
+    Stages pass the fp32 residual.
     """
 
-    def __init__(self, forward: Pass, backward: Pass, mesh: Mesh, device: torch.device) -> None:
-        self._forward, self._backward, self._device = forward, backward, device
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self._device = device
         self._ranks = mesh.config.pp
         self.n_stages = self._ranks * mesh.config.interleave
         self.stages = range(mesh.pp_rank, self.n_stages, self._ranks)
         self._group = None if mesh.pp is None else mesh.pp.get_group()
-        self._schedules: dict[tuple[int, tuple[int, ...]], Callable[[], None]] = {}
+        self._schedules: dict[tuple[object, ...], Callable[[], None]] = {}
         if self._group is not None:
             connect(self._group, device)
 
-    def forward_backward(self, micro_batches: int, residual_shape: tuple[int, ...]) -> None:
+    def forward_backward(
+        self, forward: Pass, backward: Pass, micro_batches: int, residual_shape: tuple[int, ...]
+    ) -> None:
         """The passes always come in the same order."""
         if self._group is None:
             for number in range(micro_batches):
-                self._forward(0, number, None)
-                self._backward(0, number, None)
+                forward(0, number, None)
+                backward(0, number, None)
             return
-        key = micro_batches, residual_shape
+        key = forward, backward, micro_batches, residual_shape
         if key not in self._schedules:
             self._schedules = {key: self._schedule(*key)}
         self._schedules[key]()
@@ -76,7 +79,9 @@ class Pipeline:
             if self._group is not None and stage < self.n_stages - 1:
                 exchange(self._group, send=(output, (stage + 1) % self._ranks))
 
-    def _schedule(self, micro_batches: int, shape: tuple[int, ...]) -> Callable[[], None]:
+    def _schedule(
+        self, forward: Pass, backward: Pass, micro_batches: int, shape: tuple[int, ...]
+    ) -> Callable[[], None]:
         # This import takes a second, which only pipelines need to pay.
         from torch.distributed import pipelining
 
@@ -86,7 +91,7 @@ class Pipeline:
         loss = torch.empty((), device="meta", requires_grad=True)
         stages = [
             pipelining.PipelineStage(
-                _Stage(self._forward, self._backward, stage),
+                _Stage(forward, backward, stage),
                 stage,
                 self.n_stages,
                 self._device,
@@ -116,7 +121,8 @@ class _Stage(nn.Module):
 
     def __init__(self, forward: Pass, backward: Pass, stage: int) -> None:
         super().__init__()
-        self.passes, self.stage = (forward, backward), stage
+        self.passes = forward, backward
+        self.stage = stage
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
         forward, backward = (partial(run, self.stage, int(number)) for run in self.passes)

@@ -1,4 +1,4 @@
-"""Tensor and sequence parallelism: one collective as a block is entered, and one as it is left.
+"""The collectives of tensor and sequence parallelism, which the parallel linear layers call.
 
 Inside a block each rank holds whole heads, and computes on plain tensors. Between blocks each
 holds the whole residual (b, T, d) or, with sequence parallelism, its share of the b T tokens.
@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.kernels.columns import split_columns
-from mamba2_megatron.parallel.transfer import OnHost, all_gather, reduce_scatter
+from mamba2_megatron.parallel.transfer import RunEagerly, all_gather, reduce_scatter
 
 Collective = Callable[[Tensor], Tensor]
 
@@ -27,7 +27,7 @@ Collective = Callable[[Tensor], Tensor]
 class TensorParallel:
     group: dist.ProcessGroup | None = None
     sequence: bool = False
-    on_host: OnHost = operator.call
+    run_eagerly: RunEagerly = operator.call
 
     @property
     def size(self) -> int:
@@ -38,26 +38,26 @@ class TensorParallel:
         return 0 if self.group is None else self.group.rank()
 
     def communicate(self, collective: Callable[..., object], *tensors: Tensor) -> None:
-        self.on_host(functools.partial(collective, group=self.group), *tensors)
+        self.run_eagerly(functools.partial(collective, group=self.group), *tensors)
 
-    def enter(self, x: Tensor) -> Tensor:
-        """Give every rank all the tokens, ahead of a column-parallel projection."""
+    def gather_input(self, x: Tensor) -> Tensor:
+        """Give every rank all the tokens, ahead of a column-parallel matmul."""
         if self.group is None:
             return x
         if self.sequence:
             return _Mirrored.apply(x, self._all_gather, self._reduce_scatter)
         return _Mirrored.apply(x, torch.Tensor.detach, self._all_reduce)
 
-    def leave(self, partial: Tensor) -> Tensor:
-        """Sum the outputs of a row-parallel projection. May overwrite `partial`."""
+    def reduce_output(self, partial: Tensor) -> Tensor:
+        """Sum the outputs of a row-parallel matmul. May overwrite `partial`."""
         if self.group is None:
             return partial
         if self.sequence:
             return _Mirrored.apply(partial, self._reduce_scatter, self._all_gather)
         return _Mirrored.apply(partial, self._all_reduce, torch.Tensor.detach)
 
-    def leave_with(self, partial: Tensor, scalars: Tensor) -> tuple[Tensor, Tensor]:
-        """`leave`, which also sums one fp32 number a token, in fp32 and in the same collective.
+    def reduce_output_with(self, partial: Tensor, scalars: Tensor) -> tuple[Tensor, Tensor]:
+        """`reduce_output`, which also sums one number a token, in fp32 and in the same collective.
 
         A collective has one dtype. So each rank writes its number as three terms of that dtype,
         in extra columns where all other ranks write zeros. They arrive unrounded.
@@ -66,20 +66,17 @@ class TensorParallel:
         rest = (scalars - high).detach()
         middle = rest.to(partial.dtype)
         terms = torch.stack([high, middle, (rest - middle).to(partial.dtype)], dim=-1)
-        columns = -(-3 * self.size // 8) * 8  # rows stay aligned to 16 bytes
+        columns = scalar_columns(self.size)
         extra = F.pad(terms, (3 * self.rank, columns - 3 * self.rank - 3))
-        summed = self.leave(torch.cat([partial, extra], dim=-1))
+        summed = self.reduce_output(torch.cat([partial, extra], dim=-1))
         total, all_terms = split_columns(summed, [partial.shape[-1:], (columns,)])
         return total, all_terms.sum(-1, dtype=scalars.dtype)
 
-    def embed(self, tokens: Tensor, look_up: Callable[[Tensor], Tensor], vocab_size: int) -> Tensor:
-        """Look up `tokens` in a table of which this rank holds one run of rows."""
-        if self.group is None:
-            return look_up(tokens)
-        rows = vocab_size // self.size
-        local = tokens - self.rank * rows
-        mine = (local >= 0) & (local < rows)
-        return self.leave(look_up(local * mine) * mine[..., None])
+    def local_tokens(self, values: Tensor) -> Tensor:
+        """Of one value for each token (b, T), those of the residual's tokens on this rank."""
+        if not self.sequence:
+            return values
+        return values.reshape(self.size, len(values), -1)[self.rank]
 
     def _all_reduce(self, x: Tensor) -> Tensor:
         # In place: both callers pass the fresh result of a matmul, which nothing else reads.
@@ -101,6 +98,11 @@ class TensorParallel:
 
 
 NO_TENSOR_PARALLEL = TensorParallel()
+
+
+def scalar_columns(ranks: int) -> int:
+    """How many columns `reduce_output_with` adds. Rows stay aligned to 16 bytes."""
+    return -(-3 * ranks // 8) * 8
 
 
 class _Mirrored(torch.autograd.Function):

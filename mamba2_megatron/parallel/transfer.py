@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# `on_host(function, *tensors)` calls it on them. The train step's keeps that out of CUDA graphs.
-OnHost = Callable[..., object]
+# `run_eagerly(function, *tensors)` calls it on them, outside any CUDA graph that is being recorded.
+RunEagerly = Callable[..., object]
 
 # torch 2.13 renamed these two, and warns of the old names.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

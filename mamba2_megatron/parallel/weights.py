@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_group import ParamGroup, local
-from mamba2_megatron.parallel.param_spec import ParamSpec
+from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 from mamba2_megatron.parallel.transfer import exchange
 
 
@@ -36,7 +36,9 @@ class Weights:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.mesh, self.device, self.tied = mesh, device, tied
+        self.mesh = mesh
+        self.device = device
+        self.tied = tied
 
         def matrices(parts: list[ParamSpec]) -> ParamGroup:
             return ParamGroup(
@@ -50,50 +52,59 @@ class Weights:
         self.layers = {index: matrices(parts) for index, parts in layers.items()}
         ends = [matrices([part]) for part in others if part.dtype == "compute"]
         self.whole_step = [self.small, *ends]  # needed by every micro-batch, on any layout
-        self.bundles = [*self.whole_step, *self.layers.values()]
+        self.groups = [*self.whole_step, *self.layers.values()]
 
         self._allocate_masters()
-        self.parts = {part.name: part for bundle in self.bundles for part in bundle.parts}
-        masters = (master for bundle in self.bundles for master in bundle.masters)
+        self.parts = {part.name: part for group in self.groups for part in group.parts}
+        masters = (master for group in self.groups for master in group.masters)
         self.masters: dict[str, nn.Parameter] = dict(zip(self.parts, masters, strict=True))
 
     def _allocate_masters(self) -> None:
-        for bundle in self.bundles:
-            bundle.to_empty(device=self.device)
+        for group in self.groups:
+            group.to_empty(device=self.device)
 
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         """Set each master from its whole tensor. Only a few of those exist at a time."""
-        tp, fsdp = self.mesh.tp, self.mesh.fsdp
-        tp_rank = 0 if tp is None else tp.get_local_rank()
-        shard, shards = (0, 1) if fsdp is None else (fsdp.get_local_rank("shard"), fsdp.size(-1))
 
         def load_one(part: ParamSpec, target: Tensor) -> None:
-            piece = part.piece(whole(part), tp_rank, self.mesh.config.tp)
-            rows = -(-len(piece) // shards)
-            target.copy_(piece[shard * rows : (shard + 1) * rows])
+            target.copy_(self._own_piece(part, whole(part)))
 
         targets = [local(master).detach() for master in self.masters.values()]
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             list(pool.map(load_one, self.parts.values(), targets))
 
+    def set_state(self, name: str, whole: Tensor, skip: Tensor) -> None:
+        """Give a `Role.STATE` tensor a new value, unless `skip`, a float on the device, is 1."""
+        part = self.parts.get(name)
+        if part is None or part.role != Role.STATE or whole.shape != part.shape:
+            raise ValueError(f"{name} is no Role.STATE tensor of shape {tuple(whole.shape)}")
+        master = local(self.masters[name]).detach()
+        master.copy_(torch.where(skip.bool(), master, self._own_piece(part, whole)))
+
+    def _own_piece(self, part: ParamSpec, whole: Tensor) -> Tensor:
+        tp, fsdp = self.mesh.tp, self.mesh.fsdp
+        piece = part.piece(whole, 0 if tp is None else tp.get_local_rank(), self.mesh.config.tp)
+        shard, shards = (0, 1) if fsdp is None else (fsdp.get_local_rank("shard"), fsdp.size(-1))
+        rows = -(-len(piece) // shards)
+        return piece[shard * rows : (shard + 1) * rows]
+
+    def matrix_sides(self) -> list[int]:
+        """The numbers of rows and of columns in this rank's layers' matrices, each once."""
+        matrices = (matrix for group in self.layers.values() for matrix, _ in group.copies)
+        return sorted({size for matrix in matrices for size in matrix.shape})
+
     def begin(self, micro_batches: int) -> None:
         """Start a step with that many backward passes: none, for validation."""
-        for bundle in self.bundles:
-            bundle.refresh()
+        for group in self.groups:
+            group.refresh()
             if micro_batches:
-                bundle.zero_gradients()
-
-    def before_forward(self, index: int, following: int | None) -> None:
-        """Layer `index` is about to run forward, and then layer `following`."""
-
-    def before_backward(self, index: int, preceding: int | None) -> None:
-        """Layer `index` is about to run backward, and then layer `preceding`."""
+                group.zero_gradients()
 
     def end(self, backward: bool) -> None:
         """Finish the step. After a backward pass, every master has its complete gradient."""
         if backward:
-            for bundle in self.bundles:
-                for master, gradient in zip(bundle.masters, bundle.gradients(), strict=True):
+            for group in self.groups:
+                for master, gradient in zip(group.masters, group.gradients(), strict=True):
                     master.grad = gradient
             self._sum_shared_gradients()
 

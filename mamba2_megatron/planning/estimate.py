@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from mamba2_megatron.model.gpu_limits import convolution_obstacle, fp8_obstacle
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.parallel.fp8_linear import unsupported_fp8_shape
 from mamba2_megatron.planning.hardware import GIB
 from mamba2_megatron.planning.memory import Memory, memory_by_rank
 from mamba2_megatron.planning.timeline import StepTime, time_by_rank
@@ -36,12 +37,17 @@ def fullest(work: Workload) -> Memory:
     return max(memory_by_rank(work), key=lambda memory: memory.total)
 
 
-def gpu_obstacle(work: Workload) -> str | None:
+def unsupported_on_gpu(work: Workload) -> str | None:
     """What the trainer would refuse only once it had a GPU."""
-    card, obstacles = work.cluster.card, [convolution_obstacle(work.model)]
+    card = work.cluster.card
     if work.fp8 and not card.has_fp8:
         return f"train.precision=fp8 needs an H100 or later, and this is an {card.name}. Use bf16."
-    if work.fp8:
-        layers = (work.weights[kind] for kind in work.layers.kinds[1:-1])
-        obstacles += [fp8_obstacle(*shape) for layer in layers for shape in layer.matrices]
-    return next(filter(None, obstacles), None)
+    try:
+        for kind in work.layers.by_letter.values():
+            kind.check_for_gpu()
+    except UserError as error:
+        return str(error)
+    shapes = (shape for kind in work.layers.by_letter for shape in work.weights[kind].matrices)
+    return next(
+        filter(None, (unsupported_fp8_shape(*shape[-2:]) for shape in shapes if work.fp8)), None
+    )

@@ -7,16 +7,15 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import cast
 
 import torch
 
-from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.model.block import Block
+from mamba2_megatron.config.schema import Config
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.model.size import layer_flops
+from mamba2_megatron.model.size import param_specs, stage_layers
+from mamba2_megatron.optim.groups import optimizer_costs
+from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
-from mamba2_megatron.parallel.pipeline import balance
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.planning import EMBEDDING, HEAD
 
@@ -35,7 +34,7 @@ class LayerWeights:
 
     @cached_property
     def size(self) -> int:
-        return sum(rows * columns for rows, columns in self.matrices)
+        return sum(map(math.prod, self.matrices))
 
 
 @dataclass(frozen=True)
@@ -50,36 +49,34 @@ class _WithoutProcesses(TensorParallel):
 class Layers:
     """Remembers its answers, since a search asks for the same few thousands of times."""
 
-    def __init__(self, model: ModelConfig, seq_len: int) -> None:
-        self._model, self._seq_len = model, seq_len
-        self.kinds = [EMBEDDING, *sorted(set(model.pattern)), HEAD]
+    def __init__(self, config: Config) -> None:
+        self._model = config.model
+        self._seq_len = config.data.seq_len
+        self.by_letter = config.model.kinds
+        self.kinds = [EMBEDDING, *self.by_letter, HEAD]
+        self.optimizer = optimizer_costs(param_specs(config.model), config.optim)
         self.stages, self.weights = cache(self._stages), cache(self._weights)
         self._parts = cache(self._parts_by_kind)
 
     def _stages(self, count: int) -> list[Counter[str]]:
         """How many layers of each kind each pipeline stage has."""
-        kinds = [*self._model.pattern, HEAD]
-        runs = balance(layer_flops(self._model, self._seq_len), count)
-        stages = [Counter(kinds[run.start : run.stop]) for run in runs]
-        stages[0][EMBEDDING] = 1
+        runs = stage_layers(self._model, self._seq_len, count)
+        stages = [Counter(self._model.pattern[run.start : run.stop]) for run in runs]
+        stages[0][EMBEDDING] = stages[-1][HEAD] = 1
         return stages
 
     def _weights(self, tp: int, sp: bool, shards: int) -> dict[str, LayerWeights]:
         return {kind: _share(parts, tp, shards) for kind, parts in self._parts(tp, sp).items()}
 
     def _parts_by_kind(self, tp: int, sp: bool) -> dict[str, list[ParamSpec]]:
-        pattern = "".join(self.kinds[1:-1])
+        pattern = "".join(self.by_letter)
+        compute = ComputeConfig(_WithoutProcesses(sequence=sp, ranks=tp))
         with torch.device("meta"):
-            model = LanguageModel(
-                replace(self._model, pattern=pattern), tp=_WithoutProcesses(sequence=sp, ranks=tp)
-            )
-        named, blocks = (
-            {part.name: part for part in model.param_specs},
-            cast(list[Block], model.layers),
-        )
+            model = LanguageModel(replace(self._model, pattern=pattern), compute=compute)
+        named = {part.name: part for part in model.param_specs}
         return {
             EMBEDDING: [named["embedding.weight"]],
-            **{kind: block.param_specs for kind, block in zip(pattern, blocks, strict=True)},
+            **{kind: block.param_specs for kind, block in zip(pattern, model.blocks, strict=True)},
             HEAD: [named["norm_f.weight"], named[model.head_name]],
         }
 

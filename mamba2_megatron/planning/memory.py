@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from mamba2_megatron.model.cost import FP32
 from mamba2_megatron.planning import EMBEDDING, HEAD, hardware
 from mamba2_megatron.planning.activations import Activations, activations
-from mamba2_megatron.planning.workload import FP32, Rank, Workload
+from mamba2_megatron.planning.workload import Rank, Workload
 
 
 @dataclass(frozen=True)
 class Memory:
     """In bytes."""
 
-    state: int  # the master weights and AdamW's two moments
+    state: int  # the master weights and the optimizer's state
     working_copies: int
     gradients: int
     activations: int
@@ -61,7 +62,8 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     # torch's schedules keep a buffer for everything that a step will receive.
     pipeline = FP32 * work.residual * rank.residuals_sent * work.micro_batches
     buffers = peak.buffers + pipeline + hardware.WORKSPACE_BYTES
-    tensors = 3 * FP32 * held.shard, copies, gradients, peak.activations, buffers
+    state = round((FP32 + work.layers.optimizer.state_bytes) * held.shard)
+    tensors = state, copies, gradients, peak.activations, buffers
 
     # The allocator lends no stream's memory to another, nor a CUDA graph's to anything, and it
     # cannot join freed blocks into one as large as an end's gradient.

@@ -12,10 +12,11 @@ from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.planning.estimate import Estimate, gpu_obstacle
+from mamba2_megatron.planning.estimate import Estimate, unsupported_on_gpu
 from mamba2_megatron.planning.hardware import GIB, Cluster
 from mamba2_megatron.planning.search import Search
 from mamba2_megatron.training.changes import check_changes
+from mamba2_megatron.training.data_order import resumed_history
 
 SAMPLED_TOKENS = 2**18  # from which the length of documents is judged
 
@@ -30,6 +31,7 @@ class Plan:
     given: Estimate | None  # of the settings as they are, if they allow one
     problem: str | None  # why they would not run
     layouts: list[Estimate]  # best first
+    without_cost: str | None  # the layers for which there is no estimate, if any
 
     def hours(self, estimate: Estimate) -> float:
         """For the steps that are left."""
@@ -45,15 +47,19 @@ def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = Tru
     if open_data:
         data = _open(config)
         epochs = data.epochs(config.train.steps * config.train.global_batch)
-        steps_done = _steps_done(config, data)
+        if saved := _saved_run(config, data):
+            steps_done = saved.step
+            segment = resumed_history(config, data, saved).current
+            epochs = segment.mixture_after(config.train.steps).epochs()
         if config.data.reset_at_documents:
             batch = data.read(range(max(SAMPLED_TOKENS // config.data.seq_len, 1)))
             document_length = typical_length(batch.documents)
 
     search = Search(config, gpus, cluster, document_length)
     given, problem = _as_given(config, gpus, search)
-    layouts = [] if config.model.is_ablated else search.best_layouts()
-    return Plan(config, gpus, cluster, epochs, steps_done, given, problem, layouts)
+    without_cost = search.without_cost()
+    layouts = [] if without_cost else search.best_layouts()
+    return Plan(config, gpus, cluster, epochs, steps_done, given, problem, layouts, without_cost)
 
 
 def typical_length(documents: torch.Tensor | None) -> float | None:
@@ -70,14 +76,15 @@ def _open(config: Config) -> TrainingData:
         raise UserError(f"{error}\nTo plan without the data, add --no-data.") from None
 
 
-def _steps_done(config: Config, data: TrainingData) -> int:
+def _saved_run(config: Config, data: TrainingData) -> Manifest | None:
     """Refuses a folder that holds a different run, as the trainer would."""
     folder = CheckpointFolder(Path(config.run.dir))
     for step in folder.steps():
         with suppress(DamagedCheckpoint):  # the trainer too goes back to an older one
-            check_changes(Manifest.read(folder.of_step(step)), config, data.identity())
-            return step
-    return 0
+            saved = Manifest.read(folder.of_step(step))
+            check_changes(saved, config, data.identity())
+            return saved
+    return None
 
 
 def _as_given(config: Config, gpus: int, search: Search) -> tuple[Estimate | None, str | None]:
@@ -85,9 +92,9 @@ def _as_given(config: Config, gpus: int, search: Search) -> tuple[Estimate | Non
         work = search.workload(config.for_ranks(gpus))
     except UserError as error:
         return None, str(error)
-    if obstacle := gpu_obstacle(work):
-        return None, obstacle
-    if config.parallel.engine != "torch" or config.model.is_ablated:
+    if reason := unsupported_on_gpu(work):
+        return None, reason
+    if config.parallel.engine != "torch" or search.without_cost():
         return None, None
     estimate = Estimate.of(work)
     if estimate.memory_share <= 1:

@@ -67,8 +67,8 @@ def as_json(plan: Plan, command: Command, rows: int) -> dict[str, Any]:
 
 def _sections(plan: Plan, command: Command, rows: int) -> Iterator[Iterable[str]]:
     yield _run(plan)
-    if plan.config.model.is_ablated:
-        yield ["There is no estimate for the variants in model.ablation."]
+    if plan.without_cost:
+        yield [f"There is no estimate for a model with {plan.without_cost}."]
         return
     if plan.given:
         yield from (_given(plan, plan.given), _memory(plan.given), _time(plan.given))

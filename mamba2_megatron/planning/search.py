@@ -7,7 +7,7 @@ from itertools import product
 
 from mamba2_megatron.config.parallel import Job, ParallelConfig
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.planning.estimate import Estimate, fullest, gpu_obstacle
+from mamba2_megatron.planning.estimate import Estimate, fullest, unsupported_on_gpu
 from mamba2_megatron.planning.hardware import GIB, Cluster
 from mamba2_megatron.planning.layers import Layers
 from mamba2_megatron.planning.workload import Workload
@@ -23,11 +23,17 @@ class Search:
     ) -> None:
         self._config, self._gpus, self._cluster = config, gpus, cluster
         self._document_length = document_length
-        self._layers = Layers(config.model, config.data.seq_len)
+        self._layers = Layers(config)
         self._job = Job(config.model, gpus, config.data.seq_len, config.train.global_batch, 1)
 
     def workload(self, config: Config) -> Workload:
         return Workload(config, self._gpus, self._cluster, self._document_length, self._layers)
+
+    def without_cost(self) -> str | None:
+        """The layers that give the planner no cost, if there are any."""
+        work = self._laid_out(ParallelConfig(), 1, "none")
+        kinds = self._layers.by_letter.items()
+        return next((kind.description for letter, kind in kinds if letter not in work.costs), None)
 
     def best_layouts(self) -> list[Estimate]:
         """For each choice of tp, cp and pp, the best of all the other choices, if any fits."""
@@ -51,16 +57,19 @@ class Search:
         sharding = [None, per_node] if self._gpus // grid.pp > per_node else [None]
         for sp, interleave, shard_within in product({False, grid.tp > 1}, INTERLEAVES, sharding):
             layout = replace(grid, sp=sp, interleave=interleave, shard_within=shard_within)
-            if not self._job.obstacle(layout):
+            optimizer = self._config.optim.kind().unsupported_reason(layout, self._gpus)
+            if not (self._job.unsupported_reason(layout) or optimizer):
                 yield layout
 
     def _that_fit(self, layout: ParallelConfig) -> Iterator[Estimate]:
         plain = self._laid_out(layout, 1, "none")
-        if gpu_obstacle(plain):
+        if unsupported_on_gpu(plain):
             return
         other = [replace(layout, keep_gathered=not plain.keep_gathered)] if plain.uses_fsdp else []
         sizes = _divisors(self._job.global_batch // plain.dp)
-        sizes = [n for n in sizes if not replace(self._job, micro_batch=n).obstacle(layout)]
+        sizes = [
+            n for n in sizes if not replace(self._job, micro_batch=n).unsupported_reason(layout)
+        ]
         capacity = USABLE_MEMORY * self._cluster.card.memory_gib * GIB
         for variant in [layout, *other]:
             # Recomputing only costs time, so it is tried only at sizes that did not fit without.

@@ -3,9 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mamba2_megatron.model.cost import FP32, Kernels
 from mamba2_megatron.planning import hardware, traffic
-from mamba2_megatron.planning.passes import Cost, Passes, blocking, layer_passes, streaming
-from mamba2_megatron.planning.workload import FP32, Rank, Workload
+from mamba2_megatron.planning.passes import (
+    Cost,
+    Passes,
+    blocking,
+    gpu_seconds,
+    layer_passes,
+    streaming,
+)
+from mamba2_megatron.planning.workload import Rank, Workload
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,7 @@ def _phases(
 
 
 def _weight_costs(
-    work: Workload, size: int, parts: int, transfers: list[traffic.BundleTransfers]
+    work: Workload, size: int, parts: int, transfers: list[traffic.GroupTransfers]
 ) -> _WeightCosts:
     """For `size` elements of working copies, in `parts` stored tensors."""
     zeroing = FP32 * size
@@ -110,7 +118,7 @@ def _weight_costs(
     # Weights land in FSDP's buffer, and are copied twice. Gradients are copied once, into its own.
     gathering = streaming(work, 5 * work.itemsize * size, kernels=5)
     reducing = streaming(work, 2 * FP32 * size + zeroing, kernels=3)
-    host = hardware.HOST_BUNDLE_SECONDS * len(transfers) + hardware.HOST_PART_SECONDS * parts
+    host = hardware.HOST_GROUP_SECONDS * len(transfers) + hardware.HOST_PART_SECONDS * parts
     return _WeightCosts(
         Cost(gathering, host, background=gather),
         Cost(reducing, host, background=reduce),
@@ -120,7 +128,7 @@ def _weight_costs(
 
 def _block_weights(work: Workload, kind: str) -> _WeightCosts:
     weights = work.weights[kind]
-    transfers = traffic.bundle_transfers(work, weights.matrix_shard, work.itemsize)
+    transfers = traffic.group_transfers(work, weights.matrix_shard, work.itemsize)
     costs = _weight_costs(work, weights.size, weights.matrix_parts, [transfers])
     if not work.fp8:
         return costs
@@ -130,13 +138,15 @@ def _block_weights(work: Workload, kind: str) -> _WeightCosts:
 
 def _around_the_passes(work: Workload, rank: Rank) -> tuple[Cost, Cost]:
     """Before the first layer runs and after the last, when nothing can hide a transfer."""
-    held, bundles = rank.held, traffic.whole_step_bundles(work, rank)
+    held, groups = rank.held, traffic.whole_step_groups(work, rank)
     gather, reduce, replicate = (
         replace(cost, waiting=cost.background, background=0)
-        for cost in _weight_costs(work, held.ends, held.small_parts + len(rank.ends), bundles)
+        for cost in _weight_costs(work, held.ends, held.small_parts + len(rank.ends), groups)
     )
-    # The norm reads the gradients. AdamW reads and writes them, the weights and both moments.
     per_part = hardware.HOST_PART_SECONDS + hardware.HOST_DTENSOR_SECONDS * (work.layout.tp > 1)
-    update = Cost(streaming(work, 9 * FP32 * held.shard), per_part * held.parts)
+    optimizer = work.layers.optimizer
+    moved = (FP32 + optimizer.bytes_moved) * held.shard  # the norm reads the gradients too
+    kernels = Kernels(moved, 1, optimizer.flops * held.shard, hardware.MATMUL_EFFICIENCY)
+    update = Cost(gpu_seconds(work, kernels), per_part * held.parts)
     shared = blocking(work, traffic.shared_gradients(work, rank))
     return gather, reduce + replicate + shared + update

@@ -1,18 +1,15 @@
 """One layout of one run: the sizes that a rank sees, and what each pipeline rank holds."""
 
-import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.parallel.context import key_copies
+from mamba2_megatron.model.cost import FP32, LayerCost, LocalShape
+from mamba2_megatron.parallel.fsdp import may_keep_gathered
 from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD
 from mamba2_megatron.planning.hardware import GIB, Cluster
 from mamba2_megatron.planning.layers import Layers
-
-FP32 = 4  # bytes
 
 
 class Held(NamedTuple):
@@ -67,44 +64,53 @@ class Workload:
         model, layout, train = config.model, config.parallel, config.train
         assert train.micro_batch
         self.config, self.model, self.layout = config, model, layout
-        self.gpus, self.cluster, self.document_length = gpus, cluster, document_length
-        self.layers = layers or Layers(model, config.data.seq_len)
+        self.gpus = gpus
+        self.cluster = cluster
+        self.layers = layers or Layers(config)
 
         self.dp, self.shards = layout.dp(gpus), layout.shards(gpus)
-        self.replicas = self.dp * layout.cp // self.shards
+        self.replicas = layout.axes(gpus)["replicas"].ranks
         self.uses_fsdp = self.dp * layout.cp > 1
         self.sp = layout.sp and layout.tp > 1
         self.weights = self.layers.weights(layout.tp, self.sp, self.shards)
 
-        self.recompute, self.fp8 = train.recompute, train.precision == "fp8"
+        self.recompute = train.recompute
+        self.fp8 = train.precision == "fp8"
         self.itemsize = FP32 if train.precision == "fp32" else 2  # of activations and weights
         self.packed = config.data.reset_at_documents
         self.micro_batch = train.micro_batch
         self.micro_batches = train.global_batch // (self.dp * self.micro_batch)
-        self.span = config.data.seq_len // layout.cp
-        self.tokens = self.micro_batch * self.span  # in a micro-batch, inside a layer
-        self.residual = self.tokens // (layout.tp if self.sp else 1) * model.d_model  # elements
+        self.shape = LocalShape(
+            micro_batch=self.micro_batch,
+            seq_len=config.data.seq_len,
+            d_model=model.d_model,
+            tp=layout.tp,
+            cp=layout.cp,
+            sp=self.sp,
+            itemsize=self.itemsize,
+            fp8=self.fp8,
+            recompute=self.recompute,
+            document_length=(document_length or config.data.seq_len) if self.packed else None,
+            matrices=[],
+        )
+        self.tokens = self.shape.tokens  # in a micro-batch, inside a layer
+        self.residual = self.shape.residual  # elements
 
-        # A rank's widths in a Mamba-2 layer.
-        self.inner, self.heads = model.d_inner // layout.tp, model.mamba_heads // layout.tp
-        self.groups = max(model.n_groups // layout.tp, 1)
-        self.convolved = self.inner + 2 * self.groups * model.d_state
-        self.shares_group = model.n_groups == 1 and layout.tp > 1
-
+        self.costs = self._layer_costs()  # by letter, of the kinds that give theirs
         self.ranks = [self._rank(index) for index in range(layout.pp)]
         self.keep_gathered = self._keeps_gathered()
-        varies = self.packed and ATTENTION in model.pattern and self.itemsize == FP32
-        self.replays = train.cuda_graphs and not varies
+        self.replays = train.cuda_graphs and model.can_replay(train.precision, self.packed)
 
     def saves_fp8(self, kind: str) -> bool:
         """Whether a layer's projections save their input as FP8, rather than cast it again."""
-        return self.fp8 and not (kind == MAMBA and self.recompute == "selective")
+        return self.fp8 and not self.costs[kind].recasts_inputs
 
-    def attention_heads(self) -> tuple[int, int]:
-        """The query and key heads that a rank attends, after the trade among context ranks."""
-        tp, cp = self.layout.tp, self.layout.cp
-        queries, keys = self.model.query_heads // tp, max(self.model.kv_heads // tp, 1)
-        return math.ceil(queries / cp), math.ceil(keys * key_copies(queries, keys, cp) / cp)
+    def _layer_costs(self) -> dict[str, LayerCost]:
+        costs = {
+            letter: kind.cost(replace(self.shape, matrices=self.weights[letter].matrices))
+            for letter, kind in self.layers.by_letter.items()
+        }
+        return {letter: cost for letter, cost in costs.items() if cost is not None}
 
     def _rank(self, index: int) -> Rank:
         pp = self.layout.pp
@@ -141,4 +147,4 @@ class Workload:
         if self.layout.keep_gathered is not None:
             return self.layout.keep_gathered
         needed = (self.itemsize + FP32) * max(r.held.blocks + r.held.ends for r in self.ranks)
-        return 3 * needed < self.cluster.card.memory_gib * GIB
+        return may_keep_gathered(needed, self.cluster.card.memory_gib * GIB)

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mamba2_megatron.config.ablation import AblationConfig
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
+from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import parameter_count
 from mamba2_megatron.plotting.history import History
 
 logger = logging.getLogger(__name__)
-
-LAYER_NAMES = {MAMBA: "Mamba-2", ATTENTION: "attention", MLP: "MLP"}
 
 
 @dataclass(frozen=True)
@@ -83,11 +80,7 @@ def mean_losses(run: History, points: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _kind(model: ModelConfig) -> str:
-    if set(model.pattern) == {ATTENTION, MLP}:
-        return "Transformer++" if model.mlp == "swiglu" else "Transformer"
-    name = " + ".join(name for letter, name in LAYER_NAMES.items() if letter in model.pattern)
-    usual = vars(AblationConfig())
-    changes = [
-        f"{key}={value}" for key, value in vars(model.ablation).items() if value != usual[key]
-    ]
-    return ", ".join([name, *changes])
+    kinds = model.kinds.values()
+    architectures = filter(None, (kind.architecture() for kind in kinds))
+    name = next(architectures, " + ".join(kind.name for kind in kinds))
+    return ", ".join([name, *(variation for kind in kinds for variation in kind.variations())])

@@ -1,8 +1,8 @@
 """What the loop asks of whatever holds the weights, and the default that does."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -22,13 +22,10 @@ from mamba2_megatron.training.step import TrainStep
 class StepResult:
     """The same on every rank."""
 
-    loss: float  # the mean over the global batch
+    loss: float  # the mean cross-entropy of the global batch
     grad_norm: float  # before clipping
     skipped: bool  # one of those was not finite, so the weights and the optimizer did not change
-    statistics: dict[str, float] = field(default_factory=dict)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.loss, self.grad_norm, self.skipped))
+    statistics: dict[str, float]  # the layers' own, and their auxiliary loss
 
 
 class Engine(Protocol):
@@ -70,9 +67,10 @@ class TorchEngine:
         if self.model.mesh.world_size > 1:
             dist.all_reduce(skip, dist.ReduceOp.MAX)
         self._optimizer.step(lr, grad_norm, skip)
+        self.model.update_state(skip)
         # The step's one wait for the device, after all of its work is queued.
         values = torch.stack([loss, grad_norm, skip]).tolist()
-        return StepResult(loss=values[0], grad_norm=values[1], skipped=bool(values[2]))
+        return StepResult(values[0], values[1], bool(values[2]), self.model.statistics.as_floats())
 
     def total_loss(self, batch: Batch) -> float:
         return self.model.total_loss(batch.tokens, batch.documents).item()

@@ -10,6 +10,7 @@ from typing import Self
 
 import torch
 
+from mamba2_megatron.config.cards import peak_tflops_of
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import with_retries
 from mamba2_megatron.model.size import flops_per_token, parameter_count
@@ -22,24 +23,9 @@ logger = logging.getLogger(__name__)
 
 WRITING_METRICS = "write metrics.jsonl"
 
-# Dense bf16. The first of these that is part of the card's name applies.
-PEAK_TFLOPS = {
-    "GB200": 2500,
-    "B200": 2250,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100-": 312,
-    "A100 ": 312,  # the separator rules out the RTX A1000
-    "L40S": 362,
-}
-
 
 def peak_tflops(device: torch.device) -> float | None:
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak for name, peak in PEAK_TFLOPS.items() if name in card), None)
+    return peak_tflops_of(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
 
 
 class Report:

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
-from mamba2_megatron.config.model import MAMBA
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import TransientError, UserError
-from mamba2_megatron.model.gpu_limits import convolution_obstacle
 from mamba2_megatron.optim.selfcheck import check_optimizer
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.parallel.param_spec import ROW_ALIGNMENT
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.batches import Batches
@@ -127,8 +124,9 @@ def _require_libraries(config: Config, device: torch.device) -> None:
 
 
 def _for_device(config: Config, device: torch.device) -> Config:
-    if device.type == "cuda" and (obstacle := convolution_obstacle(config.model)):
-        raise UserError(obstacle)
+    if device.type == "cuda":
+        for kind in config.model.kinds.values():
+            kind.check_for_gpu()
     if config.train.precision == "fp8":
         _require_fp8(device)
     return config.for_device(device.type)
@@ -144,23 +142,10 @@ def _require_fp8(device: torch.device) -> None:
 
 
 def _check_kernels(config: Config, device: torch.device) -> None:
-    model, tp = config.model, config.parallel.tp
-    if device.type == "cuda" and config.guard.check_kernels and MAMBA in model.pattern:
-        from mamba2_megatron.kernels.selfcheck import check_kernels
-
-        check_kernels(
-            heads=model.mamba_heads // tp,
-            head_dim=model.head_dim,
-            groups=max(1, model.n_groups // tp),
-            d_state=model.d_state,
-            d_model=model.d_model,
-            conv_width=model.d_conv,
-            row_alignment=ROW_ALIGNMENT,
-            dtype=DTYPES[config.train.precision],
-            device=device,
-            packed=config.data.reset_at_documents,
-        )
-        logger.info("The kernels agree with their references.")
+    if device.type == "cuda" and config.guard.check_kernels:
+        dtype = DTYPES[config.train.precision]
+        for kind in config.model.kinds.values():
+            kind.self_check(config.parallel.tp, dtype, device, config.data.reset_at_documents)
 
 
 def _build_engine(config: Config, runtime: DistributedRuntime, mesh: Mesh) -> Engine:
@@ -174,5 +159,5 @@ def _build_engine(config: Config, runtime: DistributedRuntime, mesh: Mesh) -> En
         from mamba2_megatron.kernels.selfcheck import check_fp8
 
         with runtime.same_on_every_node():
-            check_fp8(engine.model.projection_widths(), runtime.device)
+            check_fp8(engine.model.weights.matrix_sides(), runtime.device)
     return engine

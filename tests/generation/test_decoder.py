@@ -70,8 +70,11 @@ def test_prefill_and_steps_hand_over_in_triton(monkeypatch):
 
 def test_a_mamba_layer_takes_the_same_memory_for_any_length():
     decoders = [Decoder(scrambled(pattern="M-"), 1, capacity) for capacity in (1, 10**12)]
-    short, long = ([t.shape for t in decoder.states[0]] for decoder in decoders)
-    assert short == long and not decoders[1].caches
+    short, long = (
+        [t.shape for cache in decoder.caches if cache for t in cache.carried]
+        for decoder in decoders
+    )
+    assert short == long
 
 
 def test_each_row_ends_by_itself():

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
-from mamba2_megatron.kernels.fp8 import PRECISE, WIDE_RANGE, Caster
+from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
 from mamba2_megatron.kernels.norm import add_norm, divide_by_rms, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.kernels.ssd import ssd
@@ -40,7 +40,7 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
         differentiate(causal_conv(*arguments, history=history, seq_idx=seq_idx, backend="triton"))
     elif op == "fp8":
         x = new(b * T, D).detach()
-        for kind in PRECISE, WIDE_RANGE:
+        for kind in E4M3, E5M2:
             caster = Caster(kind, "cpu")
             caster(x, backend="triton")
             caster(gated_norm(x, x, x[0], caster=caster, backend="triton"), backend="triton")

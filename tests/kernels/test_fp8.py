@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from mamba2_megatron.kernels.fp8 import OCTAVES, PRECISE, WIDE_RANGE, Caster, accumulate
+from mamba2_megatron.kernels.fp8 import E4M3, E5M2, OCTAVES, Caster, accumulate
 from mamba2_megatron.kernels.norm import add_norm, gated_norm
 from tests.kernels.oracle import BACKENDS, DEVICE, HALF, randn
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
-    pytest.mark.parametrize("dtype", [PRECISE, WIDE_RANGE]),
+    pytest.mark.parametrize("dtype", [E4M3, E5M2]),
     pytest.mark.skipif(
         DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="no FP8"
     ),
@@ -18,12 +18,12 @@ def restored(x, dtype, backend, guess=1.0):
     caster = Caster(dtype, DEVICE)
     caster.guess.fill_(guess)
     q = caster(x.to(HALF), backend=backend)
-    assert caster.guess == 1 / q.unit or caster.guess.isnan()
+    assert caster.guess == 1 / q.scale_inv or caster.guess.isnan()
     assert not q.transposed[:, len(x) :].float().any()
     torch.testing.assert_close(
         q.transposed[:, : len(x)].float().T, q.values.float(), rtol=0, atol=0, equal_nan=True
     )
-    return q.values.double() * q.unit, q.unit.item()
+    return q.values.double() * q.scale_inv, q.scale_inv.item()
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1.0), (150, 1e-3), (130, 1e3)])

@@ -3,11 +3,14 @@ import torch
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.kernels.selfcheck import check_fp8, check_kernels
+from mamba2_megatron.kernels.widths import MambaWidths
 from tests.kernels.oracle import DEVICE, HALF
 
 pytestmark = pytest.mark.slow
 
-SIZES = dict(heads=2, head_dim=64, groups=1, d_state=128, d_model=64, conv_width=4)
+SIZES = dict(
+    widths=MambaWidths(heads=2, head_dim=64, groups=1, d_state=128), d_model=64, conv_width=4
+)
 SIZES |= dict(row_alignment=64, device=DEVICE)
 
 

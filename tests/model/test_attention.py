@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mamba2_megatron.model.attention import attend
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.model.attend import attend
+from mamba2_megatron.model.sequence import SequenceContext
 from tests.model.oracle import relative_error
 from tests.model.test_step import Operations
 
@@ -26,9 +26,9 @@ def test_fused_attention_and_its_gradients(device, dtype, tolerance, kv_heads, p
     qkv = torch.randn(2, 320, 4 + 2 * kv_heads, 64).to(device, dtype).requires_grad_()
     heads, dy = [4, kv_heads, kv_heads], torch.randn(2, 320, 4, 64).to(dtype)
     numbers = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in LENGTHS]) * packed
-    span = Span.of(numbers if packed else None, qkv.device)
+    context = SequenceContext.of(numbers if packed else None, qkv.device)
     with Operations() as operations:
-        y = attend(*qkv.split(heads, dim=2), span)
+        y = attend(*qkv.split(heads, dim=2), context)
     y.backward(dy.to(device))
 
     exact = qkv.detach().cpu().double().requires_grad_()

@@ -19,7 +19,8 @@ def check(backend, dtype, V, pieces):
     logits, padding = padded[:, :V], padded[:, V:].clone()
     exact = logits.double().requires_grad_()
     expected = F.cross_entropy(exact, targets, reduction="none")
-    (0.25 * expected).sum().backward()
+    weights = torch.tensor([0.25, 1, 0, 2, 0.5], device=DEVICE)
+    (weights * expected).sum().backward()
 
     shards, normaliser = logits.chunk(pieces, dim=1), None
     if pieces > 1:
@@ -33,7 +34,7 @@ def check(backend, dtype, V, pieces):
 
     assert relative_error(losses(), expected) < 1e-5
     assert torch.equal(logits.double(), exact)
-    assert relative_error(losses(gradient_scale=0.25), expected) < 1e-5
+    assert relative_error(losses(gradient_weights=weights), expected) < 1e-5
     assert relative_error(logits, exact.grad) < TOLERANCE[dtype]
     assert torch.equal(padded[:, V:], padding)
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.model.fp8 import Fp8Linear, Fp8Weight
+from mamba2_megatron.kernels.fp8 import E4M3, Fp8
+from mamba2_megatron.parallel.fp8_linear import Fp8Linear, Fp8Weight
 from tests.kernels.oracle import DEVICE
 from tests.parallel.jobs import HYBRID, Run, errors, train
 from tests.training import runs
@@ -21,7 +22,7 @@ def test_products_are_exact_on_values_that_fp8_holds():
     x, dy = (x * 2**9).requires_grad_(), dy * 2**-20
     w.grad_dtype = torch.float32
     w.grad = torch.full(w.shape, 2.0**-11, device=DEVICE)
-    weight = Fp8Weight(w)
+    weight = Fp8Weight(w, Fp8.empty_like(w, E4M3))
     weight.refresh()
 
     y = Fp8Linear.apply(x, weight)

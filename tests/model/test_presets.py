@@ -43,7 +43,9 @@ def test_the_tiny_presets_fit_four_ranks_on_any_axis(preset, groups):
     config = load_config([f"model={preset}", f"model.n_groups={groups}"]).model
     config.check()
     for axis in ("tp", "cp", "pp"):
-        assert not Job(config, 4, 128, 16, 1).obstacle(ParallelConfig(**{axis: 4}, sp=True))
+        assert not Job(config, 4, 128, 16, 1).unsupported_reason(
+            ParallelConfig(**{axis: 4}, sp=True)
+        )
 
 
 def test_checkpoint_names_and_shapes_never_change():

@@ -98,7 +98,8 @@ def test_the_same_batch_gives_the_same_bits():
 
 
 def test_only_the_recurrences_own_parameters_escape_weight_decay():
-    assert Run().build().no_weight_decay == {
+    parts = Run().build().weights.parts
+    assert {name for name, part in parts.items() if not part.weight_decay} == {
         f"layers.{index}.mixer.{name}" for index in (0, 3) for name in ("A_log", "D", "dt_bias")
     }
 
@@ -114,7 +115,7 @@ def test_the_hot_path_is_lean(monkeypatch):
     assert seen["mm", (60, 192)] == 4 * 3
     assert seen["mm", (20, 128)] == 4 * 3
     assert not [shape for _, shape in seen if shape[-2:] in ((60, 128), (30, 128), (60, 104))]
-    assert seen["_foreach_copy_", ()] == len(step.weights.bundles)  # the casts, once a step
+    assert seen["_foreach_copy_", ()] == len(step.weights.groups)  # the casts, once a step
     assert not seen["_local_scalar_dense", ()]
 
 

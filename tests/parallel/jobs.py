@@ -114,7 +114,7 @@ def train(run, **options):
         for master, parameter in zip(masters, step.parameters.values(), strict=True):
             master -= 0.005 * local(parameter.grad)
     report["weights"] = boxes(step.parameters)
-    report["replayed"] = step._recording.is_recorded
+    report["replayed"] = step.graph.is_recorded
     return report
 
 

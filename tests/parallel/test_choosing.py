@@ -29,7 +29,7 @@ JOB = {"world_size": 8, "seq_len": 32, "global_batch": 16, "micro_batch": 2}
         ({"tp": 2}, {"mlp_width": 33}, {}, "33 MLP channels"),
         ({"tp": 2}, {"vocab_size": 257}, {}, "257 tokens"),
         ({"cp": 4}, {}, {"seq_len": 30}, "data.seq_len=30"),
-        ({"cp": 8}, {}, {"seq_len": 16}, "less than a convolution"),
+        ({"cp": 8}, {}, {"seq_len": 16}, "under a convolution"),
         ({"tp": 2, "sp": True}, {}, {"seq_len": 31}, "parallel.sp needs"),
         ({}, {}, {"global_batch": 8}, "train.global_batch=8"),
         ({"pp": 8}, {}, {}, "8 stages, but the model has 4"),

@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mamba2_megatron.model import attention
-from mamba2_megatron.parallel.context import Span, local_columns
+from mamba2_megatron.model.block import Hidden
+from mamba2_megatron.model.layers import attention
+from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.tensor import TensorParallel
 from tests.parallel import traffic
 from tests.parallel.jobs import HYBRID, Run, train, wake_the_state
@@ -25,7 +26,9 @@ def traffic_of_each_block(run):
     found = []
     for block in step.model.layers:
         with traffic.record() as forward:
-            _, update = block(torch.ones(2, 8, 32, requires_grad=True), None, Span())
+            update = block(
+                Hidden(torch.ones(2, 8, 32, requires_grad=True)), SequenceContext()
+            ).update
         with traffic.record() as backward:
             update.backward(torch.ones_like(update))
         found.append((kinds(forward), kinds(backward)))
@@ -51,7 +54,7 @@ def test_logits_never_travel(ranks):
 
 def sum_beside_bf16(values):
     tp = TensorParallel(dist.group.WORLD)
-    return tp.leave_with(torch.ones(1, 3, 8, dtype=torch.bfloat16), values[tp.rank])
+    return tp.reduce_output_with(torch.ones(1, 3, 8, dtype=torch.bfloat16), values[tp.rank])
 
 
 def test_a_shared_groups_squares_are_summed_in_fp32(ranks):
@@ -75,8 +78,8 @@ def attention_shapes(run):
     step = run.build()
     with mock.patch.object(attention, "attend", wraps=attention.attend) as attend:
         step.total_loss(*(t[:1] for t in run.batch(0)))
-    q, k, _, span = attend.call_args.args
-    return q.shape[2], k.shape[2], span.documents.lengths
+    q, k, _, context = attend.call_args.args
+    return q.shape[2], k.shape[2], context.documents.lengths
 
 
 @pytest.mark.parametrize(
@@ -91,13 +94,8 @@ def last_residual(run, tokens, documents):
     step = run.build(seed=None)
     step.load(wake_the_state)
     step.weights.begin(0)
-    group = step.mesh.cp.get_group()
-    span = Span.of(documents, step.device, group)
-    residual, update = step.model.embed(tokens[:, local_columns(64, group)]), None
-    for index, block in enumerate(step.model.layers):
-        step.weights.before_forward(index, None)
-        residual, update = block(residual, update, span)
-    return residual + update
+    context = SequenceContext.of(documents, step.device, step.cp)
+    return step.model.run_layers(step.model.embed(tokens[:, step.cp.segment(64)]), context).summed()
 
 
 @pytest.mark.parametrize("first", [13, 31])

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
-from mamba2_megatron.model import attention
+from mamba2_megatron.model import attend
+from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.training.optimizer import Optimizer
 from mamba2_megatron.training.step import TrainStep
 from tools.echo_group import as_rank
 
@@ -90,7 +90,7 @@ def dry_gpu():
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch("torch.cuda.set_device"),
         mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
-        mock.patch.object(attention, "_attend_rows", _FusedAttention.apply),
+        mock.patch.object(attend, "_attend_rows", _FusedAttention.apply),
         mock.patch.object(aten, "_flash_attention_forward", _flash_forward),
         mock.patch.object(aten, "_flash_attention_backward", _flash_backward),
         Watcher() as watcher,
@@ -112,7 +112,7 @@ def watch_step(work, rank=0):
     """The watcher, after a rank's second step, which starts with what the first left behind."""
     with as_rank(rank, work.gpus), dry_gpu() as watcher:
         step = build(work.config)
-        _moments = Optimizer(step.parameters, step.no_weight_decay, work.config.optim)
+        _state = Optimizer(step.parameters, step.weights.parts, work.config.optim)
         for _ in range(2):
             watcher.peak = watcher.matmul_flops = 0
             step.forward_backward(*batch(work))

@@ -171,7 +171,7 @@ def test_the_report_names_its_assumptions(plan):
         ("--gpus 1 train.micro_batch=0", "train.micro_batch must be 1 or more", True),
         ("--gpus 1 train.stpes=3", "Did you mean train.steps", False),
         ("--gpus 12", "not a whole number of nodes", False),
-        ("--gpus 8000000000", "takes up to", False),
+        ("--gpus 800000000", "takes up to", False),
     ],
 )
 def test_a_run_that_would_not_start_is_refused(plan, arguments, message, has_layouts):

@@ -1,6 +1,6 @@
 """The planner's bytes against the tensors that the real step allocates.
 
-If these fail after a change to a layer or a kernel, mend planning/activations.py.
+If these fail after a change to a layer or a kernel, mend its kind's `cost`.
 """
 
 import random
@@ -10,14 +10,8 @@ import pytest
 from mamba2_megatron.planning import hardware
 from mamba2_megatron.planning.activations import activations
 from mamba2_megatron.planning.memory import memory_by_rank
-from mamba2_megatron.training.report import PEAK_TFLOPS
 from tests.planning.dry_gpu import saved_by_second_layer, watch_step
 from tests.planning.jobs import workload
-
-
-def test_the_planner_and_the_trainer_agree_on_each_cards_peak():
-    for card in hardware.CARDS.values():
-        assert card.tflops == next(t for name, t in PEAK_TFLOPS.items() if name in card.name)
 
 
 def assert_saved_bytes_match(settings):

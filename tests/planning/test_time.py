@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from mamba2_megatron.model.layers import attention
 from mamba2_megatron.planning import hardware
 from mamba2_megatron.planning.estimate import Estimate
 from mamba2_megatron.planning.hardware import CARDS, Cluster
@@ -23,7 +24,7 @@ def only_matmuls_take_time(monkeypatch):
     monkeypatch.setattr(hardware, "KERNEL_SECONDS", 0)
     monkeypatch.setattr(hardware, "MATMUL_EFFICIENCY", 1)
     monkeypatch.setattr(hardware, "FP8_MATMUL_EFFICIENCY", 0.5)
-    monkeypatch.setattr(hardware, "ATTENTION_EFFICIENCY", math.inf)
+    monkeypatch.setattr(attention, "EFFICIENCY", math.inf)
     return Cluster(replace(CARDS["h100"], tflops=1e-12, memory_gbps=math.inf))
 
 

@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 import torch.distributed as dist
 
+from mamba2_megatron.model.cost import Collective, Transfer
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.planning import hardware
 from mamba2_megatron.planning.hardware import Cluster
-from mamba2_megatron.planning.traffic import Kind, Network, Transfer, bytes_sent
+from mamba2_megatron.planning.traffic import Network, bytes_sent
 from tests.parallel import traffic
 from tests.planning.dry_gpu import batch, build
 from tests.planning.jobs import workload
@@ -120,11 +121,11 @@ def test_an_axis_leaves_the_node_if_the_mesh_says_so(settings, per_node):
 @pytest.mark.parametrize(
     ("settings", "axis", "kind", "share_sent", "gbps"),
     [
-        ("tp=4", "tp", Kind.ALL_REDUCE, 1.5, 450),
-        ("dp=16", "shards", Kind.RING, 15 / 16, 400),  # eight ports
-        ("dp=4 tp=4", "shards", Kind.RING, 3 / 4, 100),  # two ranks a node, so two
-        ("cp=16", "cp", Kind.ALL_TO_ALL, 1 / 2, 50),  # the half that is for the other node
-        ("dp=8 pp=2", "pp", Kind.SEND, 1, 50),
+        ("tp=4", "tp", Collective.ALL_REDUCE, 1.5, 450),
+        ("dp=16", "shards", Collective.RING, 15 / 16, 400),  # eight ports
+        ("dp=4 tp=4", "shards", Collective.RING, 3 / 4, 100),  # two ranks a node, so two
+        ("cp=16", "cp", Collective.ALL_TO_ALL, 1 / 2, 50),  # the half that is for the other node
+        ("dp=8 pp=2", "pp", Collective.SEND, 1, 50),
     ],
 )
 def test_a_large_transfer_runs_at_the_stated_bandwidth(settings, axis, kind, share_sent, gbps):

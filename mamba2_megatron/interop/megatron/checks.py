@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.megatron.tokens import Rows
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.model.sequence import SequenceContext
 
 STOCK_SPEC = "keep Megatron's own --spec"
 # The stock mixer's further arguments, with the one value that we compute.
@@ -52,21 +52,21 @@ def check_settings(
 
 def check_tokens(x: Tensor, rows: Rows, d_conv: int) -> None:
     """x is (T, b, width)."""
-    if rows.span.seq_idx is not None and x.shape[1] != 1:
+    if rows.context.seq_idx is not None and x.shape[1] != 1:
         raise UserError(f"packed sequences come in one row, but the micro-batch has {x.shape[1]}")
     shortest = rows.pieces * (d_conv - 1)
-    if rows.span.group is not None and (len(x) % rows.pieces or len(x) < shortest):
+    if rows.context.cp.group is not None and (len(x) % rows.pieces or len(x) < shortest):
         raise UserError(
             f"each context rank holds {len(x)} tokens, but needs a multiple of {rows.pieces} and "
             f"at least {shortest}. Change the sequence length or context_parallel_size"
         )
 
 
-def check_inference(context: Any, span: Span) -> None:
+def check_inference(context: Any, sequences: SequenceContext) -> None:
     if not context.is_static_batching():
         raise UserError(
             "mamba2_megatron's mixer does not support dynamic batching. Use static batching "
             f"(StaticInferenceEngine with legacy=True), or {STOCK_SPEC}: it loads the same weights"
         )
-    if span.group is not None or span.seq_idx is not None:
+    if sequences.cp.group is not None or sequences.seq_idx is not None:
         raise UserError("inference needs context_parallel_size=1, and no packed sequences")

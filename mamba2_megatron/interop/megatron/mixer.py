@@ -29,9 +29,10 @@ from mamba2_megatron.interop.megatron.parameters import (
     sharded_by_rows,
 )
 from mamba2_megatron.interop.megatron.tokens import Rows
+from mamba2_megatron.kernels.widths import MambaWidths
 from mamba2_megatron.model import init
-from mamba2_megatron.model.mamba2 import MixWeights, mix
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.model.mix import MixWeights, mix
+from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.param_spec import Fill
 
 # Release 0.19 renamed the parameter conv1d.weight to conv1d_weight, but kept its checkpoint key.
@@ -69,11 +70,7 @@ class Mixer(MegatronModule):
         tp, P, N = self.tp_group.size(), config.mamba_head_dim, config.mamba_state_dim
         d_inner = P * config.mamba_num_heads if config.mamba_num_heads else int(expand * d_model)
         check_settings(config, options, d_inner, tp)
-        H, self.groups = d_inner // P // tp, config.mamba_num_groups // tp
-        self.state_shape = H, P, N
-        # This rank's rows of each part, in order.
-        self.convolved = {"x": H * P, "B": self.groups * N, "C": self.groups * N}
-        self.projected = {"z": H * P, **self.convolved, "dt": H}
+        self.widths = MambaWidths(d_inner // P, P, config.mamba_num_groups, N).on_each_of(tp)
 
         def linear(part: str, inputs: int, outputs: int, **arguments: Any) -> Any:
             arguments |= dict(config=config, bias=False, is_expert=False, tp_group=self.tp_group)
@@ -84,13 +81,13 @@ class Mixer(MegatronModule):
         self.in_proj = linear(
             "in_proj",
             d_model,
-            tp * sum(self.projected.values()),
+            tp * self.widths.projected_dim,
             init_method=config.init_method,
             gather_output=False,
             skip_bias_add=False,
             tp_comm_buffer_name="fc1",
         )
-        self.in_proj.weight.partition_sizes = list(self.projected.values())
+        self.in_proj.weight.partition_sizes = list(self.widths.projected.values())
         self.in_proj.weight.use_muon = False
         self._add_parameters(
             taps_bound=d_conv**-0.5 if conv_init is None else conv_init,
@@ -108,8 +105,8 @@ class Mixer(MegatronModule):
         )
 
     def _add_parameters(self, taps_bound: float, step_bias: Fill, log_rate: Fill) -> None:
-        H, P, _ = self.state_shape
-        sizes, dtype = list(self.convolved.values()), self.config.params_dtype
+        H, P, _ = self.widths.state_shape
+        sizes, dtype = list(self.widths.convolved.values()), self.config.params_dtype
         ones = partial(torch.ones, dtype=torch.float32, device=home_device())
         taps, bias = ones(sum(sizes), 1, self.d_conv, dtype=dtype), ones(sum(sizes), dtype=dtype)
         with random_stream(self.tp_group.rank()) as random:
@@ -140,12 +137,12 @@ class Mixer(MegatronModule):
             # The linear layers gather and scatter along the first axis, which must be time.
             projected, _ = self.in_proj(hidden_states)
             rows = self._rows(projected, packed_seq_params)
-            y = self._mix(rows.enter(projected), rows.span, inference_context)
+            y = self._mix(rows.enter(projected), rows.context, inference_context)
             return self.out_proj(rows.leave(y))
         # Otherwise the tokens are rearranged where they are narrowest.
         rows = self._rows(hidden_states, packed_seq_params)
         projected, _ = self.in_proj(rows.enter(hidden_states))
-        out, bias = self.out_proj(self._mix(projected, rows.span, inference_context))
+        out, bias = self.out_proj(self._mix(projected, rows.context, inference_context))
         return rows.leave(out), bias
 
     def _rows(self, x: Tensor, packed: PackedSeqParams | None) -> Rows:
@@ -164,25 +161,25 @@ class Mixer(MegatronModule):
         check_tokens(x, rows, self.d_conv)
         return rows
 
-    def _mix(self, projected: Tensor, span: Span, inference_context: Any) -> Tensor:
+    def _mix(self, projected: Tensor, context: SequenceContext, inference_context: Any) -> Tensor:
         for holder in self.children():
             if isinstance(holder, Holder):
                 holder()  # Megatron may still be gathering its parameters
-        weights = MixWeights(*attrgetter(*WEIGHTS)(self))
+        weights = MixWeights(self.widths, *attrgetter(*WEIGHTS)(self))
         if inference_context is None:
-            return mix(projected, weights, span, groups=self.groups)[0]
-        check_inference(inference_context, span)
+            return mix(projected, weights, context)[0]
+        check_inference(inference_context, context)
         caches = inference_context.key_value_memory_dict
         key = self.layer_number, inference_context.batch_size_offset
         if inference_context.sequence_len_offset == 0:
             if key in caches and len(caches[key].ssm_state) == len(projected):
                 caches[key].clear()  # in place, as a CUDA graph may hold its address
             else:
-                caches[key] = LayerCache.zeros(len(projected), weights.taps, self.state_shape)
-        return caches[key].advance(projected, weights, self.groups)
+                caches[key] = LayerCache.zeros(len(projected), weights)
+        return caches[key].advance(projected, weights)
 
     def mamba_state_shapes_per_request(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (sum(self.convolved.values()), self.d_conv), self.state_shape
+        return (self.widths.conv_dim, self.d_conv), self.widths.state_shape
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
@@ -200,7 +197,9 @@ class Mixer(MegatronModule):
         for name in "in_proj", "out_proj":
             linear = getattr(self, name)
             sharded |= linear.sharded_state_dict(f"{prefix}{name}.", sharded_offsets, metadata)
-        stacked = {"in_proj.weight": self.projected} | dict.fromkeys(WEIGHTS[:2], self.convolved)
+        stacked = {"in_proj.weight": self.widths.projected} | dict.fromkeys(
+            WEIGHTS[:2], self.widths.convolved
+        )
         for name, parts in stacked.items():
             whole = sharded[prefix + name]
             whole.key = prefix + name.replace("conv1d_", "conv1d.")

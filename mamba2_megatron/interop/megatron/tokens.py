@@ -9,7 +9,7 @@ by a zig-zag: a sequence is cut into 2 cp pieces, and rank r holds pieces r and 
 
 A rank's two pieces become separate rows, so no token moves. Packed documents are each zig-zagged
 by themselves, which would take a state for every document. Their tokens are regrouped instead,
-into one consecutive span a rank.
+into one consecutive segment a rank.
 """
 
 from dataclasses import dataclass
@@ -20,14 +20,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.kernels.ssd.relay import StateRelay
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.model.sequence import SequenceContext
+from mamba2_megatron.parallel.context import ContextParallel
+from mamba2_megatron.parallel.documents import PackedDocuments
 from mamba2_megatron.parallel.transfer import exchange
 
 
 @dataclass(frozen=True)
 class Rows:
-    span: Span
+    context: SequenceContext
     pieces: int = 1  # how many rows each sequence makes on this rank
     regrouping: "_Regrouping | None" = None
 
@@ -38,8 +39,11 @@ class Rows:
         """For `length` tokens on each rank. Documents start at `offsets` in the whole sequence."""
         if offsets is not None:
             regrouping = _Regrouping.of(length, group, offsets) if group and zigzag else None
-            return cls(_packed_span(length, group, offsets), regrouping=regrouping)
-        return cls(_ZigZag(group), pieces=2) if group and zigzag else cls(Span(group))
+            context = SequenceContext(_documents(length, group, offsets), ContextParallel(group))
+            return cls(context, regrouping=regrouping)
+        if group and zigzag:
+            return cls(SequenceContext(cp=_ZigZag(group)), pieces=2)
+        return cls(SequenceContext(cp=ContextParallel(group)))
 
     def enter(self, x: Tensor) -> Tensor:
         """(T, b, width) -> (pieces b, T / pieces, width)."""
@@ -57,7 +61,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class _ZigZag(Span):
+class _ZigZag(ContextParallel):
     """The first half of the rows are early pieces, and the second half are the late ones."""
 
     group: dist.ProcessGroup
@@ -69,11 +73,7 @@ class _ZigZag(Span):
             arrived[1] = first
         return torch.cat(arrived[::onward])
 
-    @property
-    def relay(self) -> StateRelay:
-        return self._there_and_back
-
-    def _there_and_back(self, decay: Tensor, local: Tensor, *, reverse: bool) -> Tensor:
+    def relay_state(self, decay: Tensor, local: Tensor, *, reverse: bool) -> Tensor:
         """Gradients take the same path, with the late pieces on the way up."""
         rank, entering = self.group.rank(), local.new_zeros(local.shape)
         halves = list(zip(entering.chunk(2), decay.chunk(2), local.chunk(2), strict=True))
@@ -91,7 +91,7 @@ class _ZigZag(Span):
         return self.group.rank() == self.group.size() - 1
 
 
-def _packed_span(length: int, group: dist.ProcessGroup | None, offsets: Tensor) -> Span:
+def _documents(length: int, group: dist.ProcessGroup | None, offsets: Tensor) -> PackedDocuments:
     """Computed on the device, so that nothing waits and a CUDA graph can record it.
 
     Tokens past the last offset are padding, and count as one more document.
@@ -100,17 +100,17 @@ def _packed_span(length: int, group: dist.ProcessGroup | None, offsets: Tensor) 
     positions = torch.arange(start - 1, start + length, device=offsets.device).clamp(min=0)
     documents = torch.searchsorted(offsets, positions, right=True, out_int32=True) - 1
     before = documents[:1]
-    return Span(group, seq_idx=(documents[1:] - before)[None], carried=start - offsets[before])
+    return PackedDocuments((documents[1:] - before)[None], carried=start - offsets[before])
 
 
 @dataclass(frozen=True)
 class _Regrouping:
-    """One all-to-all, from zig-zagged documents to consecutive spans."""
+    """One all-to-all, from zig-zagged documents to consecutive segments."""
 
     group: dist.ProcessGroup
     sent: list[int]  # how many tokens go to each rank. A rank holds its own in ascending order.
     received: list[int]
-    places: Tensor  # (T,) where each received token belongs in this rank's span
+    places: Tensor  # (T,) where each received token belongs in this rank's segment
 
     @classmethod
     def of(cls, length: int, group: dist.ProcessGroup, offsets: Tensor) -> "_Regrouping":
@@ -126,7 +126,7 @@ class _Regrouping:
         holder_of_piece = torch.minimum(each, pieces - 1 - each).repeat(len(offsets))
         piece_lengths = (edges.diff() // pieces).repeat_interleave(pieces)
         holders = holder_of_piece.repeat_interleave(piece_lengths, output_size=total)
-        holders = holders.view(ranks, length)  # of each span's tokens
+        holders = holders.view(ranks, length)  # of each segment's tokens
         sent = (holders == rank).sum(1).tolist()
         received = holders[rank].bincount(minlength=ranks).tolist()
         return cls(group, sent, received, holders[rank].argsort(stable=True))

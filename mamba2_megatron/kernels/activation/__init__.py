@@ -17,10 +17,14 @@ def swiglu(
     if use_triton("swiglu", backend, up):
         from mamba2_megatron.kernels.norm.autograd import Gate
 
-        # The gated norm with no norm. Its groups are then only tiles, best a power of two wide.
-        tiles = up.shape[-1] // math.gcd(up.shape[-1], 2048)
-        return Gate.apply(up, gate, None, tiles, None, caster)[0]
+        # The gated norm with no norm. Its groups are then only tiles.
+        return Gate.apply(up, gate, None, column_tiles(up.shape[-1]), None, caster)[0]
     return up * F.silu(gate)
+
+
+def column_tiles(width: int) -> int:
+    """Into how many a row is cut, so that each is a power of two wide."""
+    return width // math.gcd(width, 2048)
 
 
 def squared_relu(x: Tensor, *, backend: Backend | None = None) -> Tensor:

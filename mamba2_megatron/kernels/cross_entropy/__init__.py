@@ -12,7 +12,7 @@ def cross_entropy(
     targets: Tensor,
     *,
     normaliser: Tensor | None = None,
-    gradient_scale: float | None = None,
+    gradient_weights: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """Return the fp32 loss (n,) of each row. This op is outside autograd.
@@ -22,17 +22,23 @@ def cross_entropy(
         targets: (n,) columns. A row whose target lies outside them has a loss of zero, so the sum
             over ranks is the true loss.
         normaliser: (n,) the log-sum-exp over the whole vocabulary; by default, over `logits`.
-        gradient_scale: if given, `logits` is overwritten by this multiple of the loss's gradient.
+        gradient_weights: (n,). If given, `logits` is overwritten by the gradient of the losses'
+            sum with these weights.
     """
     n = len(logits)
-    check_shapes("cross_entropy", targets=(targets, (n,)), normaliser=(normaliser, (n,)))
+    check_shapes(
+        "cross_entropy",
+        targets=(targets, (n,)),
+        normaliser=(normaliser, (n,)),
+        gradient_weights=(gradient_weights, (n,)),
+    )
     if use_triton("cross_entropy", backend, logits):
         from mamba2_megatron.kernels.cross_entropy import rows
 
         losses = empty(logits, n)
-        rows.cross_entropy_pass(logits, targets, normaliser, losses, gradient_scale)
+        rows.cross_entropy_pass(logits, targets, normaliser, losses, gradient_weights)
         return losses
-    return reference.cross_entropy(logits, targets, normaliser, gradient_scale)
+    return reference.cross_entropy(logits, targets, normaliser, gradient_weights)
 
 
 def logsumexp(logits: Tensor, *, backend: Backend | None = None) -> Tensor:

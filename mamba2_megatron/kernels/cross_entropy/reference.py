@@ -13,7 +13,7 @@ def logsumexp(logits: Tensor) -> Tensor:
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, normaliser: Tensor | None, gradient_scale: float | None
+    logits: Tensor, targets: Tensor, normaliser: Tensor | None, weights: Tensor | None
 ) -> Tensor:
     if normaliser is None:
         normaliser = logsumexp(logits)
@@ -21,7 +21,7 @@ def cross_entropy(
     present = (targets >= 0) & (targets < logits.shape[1])
     column = (targets * present)[:, None]
     losses = torch.where(present, -log_p.gather(1, column)[:, 0], 0)
-    if gradient_scale is not None:
+    if weights is not None:
         gradient = log_p.exp_().scatter_add_(1, column, -present[:, None].to(log_p.dtype))
-        logits.copy_(gradient.mul_(gradient_scale))
+        logits.copy_(gradient.mul_(weights[:, None]))
     return losses

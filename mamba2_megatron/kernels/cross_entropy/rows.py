@@ -45,8 +45,8 @@ def _cross_entropy_kernel(
     targets: Pointer,
     normalisers: Pointer,
     losses: Pointer,
+    weights: Pointer,
     stride: Int,
-    scale: Float,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -60,13 +60,14 @@ def _cross_entropy_kernel(
     present = (target >= 0) & (target < V)
     picked = tl.load(row + target, present, 0.0).to(tl.float32)
     tl.store(losses + token, tl.where(present, normaliser - picked, 0.0))
-    if scale is not None:
+    if weights is not None:
+        weight = tl.load(weights + token)
         tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
         for start in range(0, V, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             again = tl.load(row + columns, columns < V, 0.0, eviction_policy="evict_first")
             p = _exp(again.to(tl.float32) - normaliser)
-            gradient = tl.where(columns == target, p - 1, p) * scale
+            gradient = tl.where(columns == target, p - 1, p) * weight
             tl.store(row + columns, gradient, columns < V, eviction_policy="evict_first")
 
 
@@ -85,14 +86,18 @@ def logsumexp_pass(logits: Tensor, out: Tensor) -> None:
 
 @launcher("logits", "losses")
 def cross_entropy_pass(
-    logits: Tensor, targets: Tensor, normaliser: Tensor | None, losses: Tensor, scale: float | None
+    logits: Tensor,
+    targets: Tensor,
+    normaliser: Tensor | None,
+    losses: Tensor,
+    weights: Tensor | None,
 ) -> None:
     _cross_entropy_kernel[(len(logits),)](
         logits,
         targets.contiguous(),
         None if normaliser is None else normaliser.contiguous(),
         losses,
+        None if weights is None else weights.contiguous(),
         logits.stride(0),
-        None if scale is None else float(scale),
         **_launch_options(logits),
     )

@@ -1,4 +1,4 @@
-"""Matrices in 8-bit floats, with one scale each.
+"""FP8 matrices, with per-tensor scaling.
 
 The scale is the largest power of 4 (of 16, for gradients) under which nothing overflows. It follows
 from the matrix alone, so there is no history to save or to go stale. As it moves only exponents,
@@ -14,17 +14,17 @@ from torch import Tensor
 
 from mamba2_megatron.kernels.backend import Backend, use_triton
 
-PRECISE, WIDE_RANGE = torch.float8_e4m3fn, torch.float8_e5m2  # for values, and for gradients
-OCTAVES = {PRECISE: 2, WIDE_RANGE: 4}  # between scales
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2  # for values, and for gradients
+OCTAVES = {E4M3: 2, E5M2: 4}  # between scales
 ALIGNMENT = 16  # of the sizes in a matmul
 
 
 class Fp8(NamedTuple):
-    """A matrix (M, K) that is `values * unit`. FP8 matmuls sum along rows, hence two copies."""
+    """A matrix (M, K) that is `values * scale_inv`. Matmuls sum along rows, hence two copies."""
 
     values: Tensor  # (M, K)
     transposed: Tensor  # (K, M), padded with zeros to the alignment
-    unit: Tensor  # () fp32
+    scale_inv: Tensor  # () fp32
 
     @classmethod
     def empty_like(cls, x: Tensor, dtype: torch.dtype) -> "Fp8":
@@ -67,20 +67,20 @@ class Caster:
         scaled = x.float() * scale
         out.values.copy_(scaled)
         out.transposed.copy_(torch.nn.functional.pad(scaled.T, (0, -len(x) % ALIGNMENT)))
-        out.unit.copy_(1 / scale)
+        out.scale_inv.copy_(1 / scale)
         return out
 
 
-def gradient_caster_of(t: Tensor) -> Caster | None:
-    """What will cast the gradient of `t`, if `t` came straight from an FP8 projection."""
-    return None if torch.compiler.is_compiling() else getattr(t.grad_fn, "gradient_caster", None)
-
-
 def product(
-    a: Tensor, a_unit: Tensor, b: Tensor, b_unit: Tensor, dtype: torch.dtype, short: bool = False
+    a: Tensor,
+    a_scale_inv: Tensor,
+    b: Tensor,
+    b_scale_inv: Tensor,
+    dtype: torch.dtype,
+    short: bool = False,
 ) -> Tensor:
     """`a @ b.T`, summed in fp32. A `short` sum may stay in the tensor cores' narrower registers."""
-    return torch._scaled_mm(a, b.T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=short)
+    return torch._scaled_mm(a, b.T, a_scale_inv, b_scale_inv, out_dtype=dtype, use_fast_accum=short)
 
 
 def accumulate(total: Tensor, term: Tensor, *, backend: Backend | None = None) -> None:

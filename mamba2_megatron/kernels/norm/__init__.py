@@ -73,16 +73,20 @@ def add_norm(
     dtype: torch.dtype,
     eps: float = 1e-5,
     caster: Caster | None = None,
+    update_caster: Caster | None = None,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Add the last layer's `update` to the fp32 `residual` (..., D), and normalise the sum.
 
-    Returns the normalised sum in `dtype`, and the sum itself in fp32.
+    Returns the normalised sum in `dtype`, and the sum itself in fp32. `update_caster` is that of
+    the FP8 projection which takes the gradient of `update`.
     """
     check_shapes("add_norm", update=(update, residual.shape), weight=(weight, residual.shape[-1:]))
     if use_triton("add_norm", backend, residual):
         from mamba2_megatron.kernels.norm.autograd import AddNorm
 
-        normalised, total = AddNorm.apply(residual, update, weight, eps, dtype, caster)
+        normalised, total = AddNorm.apply(
+            residual, update, weight, eps, dtype, caster, update_caster
+        )
         return normalised, residual if total is None else total
     return reference.add_norm(residual, update, weight, eps, dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
-from mamba2_megatron.kernels.fp8 import Caster, gradient_caster_of
+from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.launch import empty
 from mamba2_megatron.kernels.norm.stages import (
     backward_programs,
@@ -84,6 +84,7 @@ class AddNorm(torch.autograd.Function):
         eps: float,
         dtype: torch.dtype,
         caster: Caster | None,
+        update_caster: Caster | None,
     ) -> tuple[Tensor, Tensor | None]:
         y, weight = residual.new_empty(residual.shape, dtype=dtype), weight.contiguous()
         total = None if update is None else residual.new_empty(residual.shape)
@@ -95,7 +96,7 @@ class AddNorm(torch.autograd.Function):
         kept = y if from_output else residual if total is None else total
         ctx.save_for_backward(kept, weight, squares)
         ctx.settings = eps, from_output, residual.dtype, None if update is None else update.dtype
-        ctx.update_caster = None if update is None else gradient_caster_of(update)
+        ctx.update_caster = update_caster
         return y, total
 
     @staticmethod
@@ -114,4 +115,4 @@ class AddNorm(torch.autograd.Function):
             by_rows(d_residual), None, d_update, shares, _draft(ctx.update_caster, d_update),
             1, eps, from_output,
         )  # fmt: skip
-        return d_residual, d_update, shares.sum(0), None, None, None
+        return d_residual, d_update, shares.sum(0), None, None, None, None

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -17,10 +17,11 @@ from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.optim.groups import assign_groups
+from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.param_spec import ParamSpec
-from mamba2_megatron.parallel.transfer import to_device
 from mamba2_megatron.training.engine import StepResult
-from mamba2_megatron.training.micro_batch import pad_to_most_rows
+from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
+from mamba2_megatron.training.statistics import LayerStatistics
 from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.zero.masters import Masters
 from mamba2_megatron.training.zero.model import ZeroModel
@@ -66,7 +67,9 @@ class ZeroEngine:
             return parameter
 
         with torch.device("meta"):
-            language_model = LanguageModel(config.model, recompute=config.train.recompute)
+            compute = ComputeConfig(recompute=config.train.recompute)
+            language_model = LanguageModel(config.model, compute=compute)
+        self._statistics = LayerStatistics(language_model, device)
         by_name = assign_groups(language_model.param_specs, config.optim)
         self.model = ZeroModel(language_model, by_name, allocate)
         groups = {p: by_name[parts[0].name] for p, parts in self.model.parts.items()}
@@ -85,13 +88,17 @@ class ZeroEngine:
         engine, optimizer = self._engine, self._optimizer
         engine.train()
         # Each rank takes the mean over its own tokens, and DeepSpeed the mean over ranks.
-        scale, total = 1 / batch.tokens[:, 1:].numel(), torch.zeros((), device=self._device)
-        micro_batches = list(self._split(batch.tokens, batch.documents))
-        for number, (tokens, documents) in enumerate(micro_batches, start=1):
-            engine.set_gradient_accumulation_boundary(number == len(micro_batches))
-            loss = engine(tokens, documents, scale).sum()
-            engine.backward(loss, scale_wrt_gas=False)
-            total += loss.detach()
+        own_tokens = batch.tokens[:, 1:].numel()
+        micro_batches, _ = split_batch(
+            batch.tokens, batch.documents, 1 / own_tokens, self._micro_batch, self._device
+        )
+        total = torch.zeros((), device=self._device)
+        self._statistics.begin()
+        for micro_batch in micro_batches:
+            engine.set_gradient_accumulation_boundary(micro_batch is micro_batches[-1])
+            engine.backward(engine(micro_batch, self._statistics), scale_wrt_gas=False)
+            total += micro_batch.losses[0]
+        self._statistics.finish(own_tokens, dist.get_world_size())
         dist.all_reduce(total)
         mean_loss = total.item() / dist.get_world_size()
 
@@ -103,15 +110,18 @@ class ZeroEngine:
         skipped = optimizer.skip or not engine.was_step_applied()
         optimizer.updates += not skipped
         self._masters.refresh_exact()
-        return StepResult(mean_loss, grad_norm, skipped)
+        return StepResult(mean_loss, grad_norm, skipped, self._statistics.as_floats())
 
     @torch.no_grad()
     def total_loss(self, batch: Batch) -> float:
         engine, rows = self._engine, len(batch.tokens)
         engine.eval()
-        micro_batches = self._split(*pad_to_most_rows(batch.tokens, batch.documents, self._device))
-        scale = 1 / (batch.tokens.shape[1] - 1)
-        losses = torch.cat([engine(*micro_batch, scale) for micro_batch in micro_batches])
+        tokens, documents = pad_to_most_rows(batch.tokens, batch.documents, self._device)
+        micro_batches, losses = split_batch(
+            tokens, documents, 1 / (tokens.shape[1] - 1), self._micro_batch, self._device
+        )
+        for micro_batch in micro_batches:
+            engine(micro_batch, self._statistics)
         total = losses[:rows].sum(dtype=torch.float64)
         dist.all_reduce(total)
         return total.item()
@@ -124,11 +134,3 @@ class ZeroEngine:
         self._masters.restore(checkpoint.weights, of_state=False)
         self._masters.restore(checkpoint.moments, of_state=True)
         self._optimizer.updates = updates
-
-    def _split(
-        self, tokens: Tensor, documents: Tensor | None
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        tokens = to_device(tokens, self._device)
-        for start in range(0, len(tokens), self._micro_batch):
-            rows = slice(start, start + self._micro_batch)
-            yield tokens[rows], None if documents is None else documents[rows]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import deepspeed
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.block import Block
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.model.loss import token_losses
 from mamba2_megatron.optim.groups import OptimizerGroup
-from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
+from mamba2_megatron.parallel.param_spec import ParamSpec, Role, by_parameter, padded_shape
+from mamba2_megatron.training.micro_batch import MicroBatch
+from mamba2_megatron.training.statistics import LayerStatistics
 
 
 def views(values: Tensor, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -54,6 +53,10 @@ class ZeroModel(nn.Module):
         small: dict[OptimizerGroup, dict[str, tuple[int, ...]]] = {}  # shapes by name
         stacked = by_parameter(model.param_specs)
         for name, parts in stacked.items():
+            if parts[0].role == Role.STATE:
+                raise UserError(
+                    f"DeepSpeed cannot hold the state {name}. Use parallel.engine=torch."
+                )
             shape = padded_shape(parts)
             group, *others = {groups[part.name] for part in parts}
             if others:
@@ -80,43 +83,30 @@ class ZeroModel(nn.Module):
         for parameter in (model.embedding.weight, model.head_weight, *self.flats):
             deepspeed.zero.register_external_parameter(self, parameter)
 
-    def forward(self, tokens: Tensor, documents: Tensor | None, scale: float) -> Tensor:
-        """`scale` times each row's summed loss, (b,). Back-propagate their plain sum, once."""
+    def forward(self, batch: MicroBatch, statistics: LayerStatistics) -> Tensor:
+        """Return what to minimise, and leave the cross-entropy in `batch.losses`.
+
+        Only validation finds it row by row.
+        """
         model = self.model
         for flat, shapes in zip(self.flats, self._small_shapes, strict=True):
             values = self.exact[flat] + (flat - flat.detach())  # adds a gradient's path, and zero
             for name, view in views(values, shapes).items():
                 self._replace(name, view)
 
-        span = Span.of(documents, tokens.device)
-        residual, update = model.embed(tokens[:, :-1]), None
-        for layer in model.layers:
-            residual, update = layer(residual, update, span)
-        hidden, _ = model.norm_f(residual, update, model.head_weight)
-
-        # The loss adds to its weight's `.grad` as it goes, which DeepSpeed's hooks would miss.
-        head = model.head_weight.detach()
-        if torch.is_grad_enabled():
-            head.grad_dtype = torch.float32
-            head.grad = torch.zeros_like(head, dtype=torch.float32)
-        losses = token_losses(hidden, head, tokens[:, 1:], scale, model.config.vocab_size, model.tp)
-        return _WithGradient.apply(losses.sum(dim=1), model.head_weight, head.grad)
+        hidden = model.run_layers(model.embed(batch.inputs), batch.context)
+        if not torch.is_grad_enabled():
+            found = model.token_losses(model.head_input(hidden), batch.targets, batch.weights)
+            torch.sum(found.losses, dim=1, out=batch.losses)
+            return batch.losses.sum()
+        loss = model.cross_entropy(hidden, batch.targets, batch.weights)
+        batch.losses[0] = loss.detach()
+        aux_loss = model.aux_loss(hidden, batch.weights)
+        statistics.add(aux_loss, hidden.statistics)
+        return loss if aux_loss is None else loss + aux_loss
 
     def _replace(self, name: str, value: Tensor | None) -> None:
         path, _, attribute = name.rpartition(".")
         module = self.model.get_submodule(path)
         delattr(module, attribute)
         setattr(module, attribute, value)
-
-
-class _WithGradient(torch.autograd.Function):
-    """`losses` as they are. Their backward pass gives `weight` a gradient that is known already."""
-
-    @staticmethod
-    def forward(ctx: Any, losses: Tensor, weight: Tensor, gradient: Tensor | None) -> Tensor:
-        ctx.save_for_backward(None if gradient is None else gradient.to(weight.dtype))
-        return losses.clone()
-
-    @staticmethod
-    def backward(ctx: Any, ones: Tensor) -> tuple[Tensor, Tensor, None]:
-        return ones, ctx.saved_tensors[0], None

@@ -10,11 +10,12 @@ from mamba2_megatron.config.ablation import FEATURE_MAPS, HEAD_PATTERNS, Ablatio
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model import init
-from mamba2_megatron.model.ablation.feature_maps import FeatureMap
-from mamba2_megatron.model.ablation.mixer import AblatedMixer
+from mamba2_megatron.model.feature_maps import FeatureMap
 from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.layers.ablated import AblatedMixer
+from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.model.size import layer_flops
-from mamba2_megatron.parallel.context import Span
+from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.param_spec import by_parameter
 from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL
 from tests.model.ablation import oracle
@@ -31,7 +32,10 @@ def variant(n_groups=1, base=SMALL, **settings):
 
 def build(config, recompute=False):
     """The layer, and its weights under their stored names."""
-    layer, generator = AblatedMixer(config, recompute), torch.Generator().manual_seed(0)
+    layer, generator = (
+        AblatedMixer(config, ComputeConfig(recompute="selective" if recompute else "none")),
+        torch.Generator().manual_seed(0),
+    )
     weights = {part.name: wake_the_state(part) for part in layer.param_specs}
     for name in weights.keys() & {"features.weight", "features.bias"}:
         weights[name] += 0.3 * torch.randn(weights[name].shape, generator=generator)
@@ -51,7 +55,7 @@ def errors(config, recompute=False):
     exact.backward(dy[0])
 
     numbers = torch.arange(len(DOCUMENTS)).repeat_interleave(torch.tensor(DOCUMENTS))[None]
-    y = layer.double()(given, span=Span.of(numbers, u.device))
+    y = layer.double()(given, SequenceContext.of(numbers, u.device))
     y.backward(dy)
     found = {"y": relative_error(y[0], exact), "u": relative_error(given.grad, u.grad)}
     for name, parts in by_parameter(layer.param_specs).items():
@@ -101,7 +105,7 @@ def test_with_no_change_it_is_the_production_layer():
     assert (type(production).__name__, type(twin).__name__) == ("Mamba2", "AblatedMixer")
     torch.testing.assert_close(twin.state_dict(), production.state_dict(), rtol=0, atol=0)
     u = torch.randn(2, 70, 16, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(twin(u, span=Span()), production(u))
+    torch.testing.assert_close(twin(u, SequenceContext()), production(u))
 
 
 @pytest.mark.parametrize("name", ["random_features", "performer"])
@@ -119,14 +123,14 @@ def test_random_features_estimate_the_exponential_kernel(name):
 def test_cosformer_refuses_a_text_past_its_horizon():
     layer, _ = build(variant(feature_map="cosformer"))
     with pytest.raises(UserError, match="horizon=300, and sequences have 301"):
-        layer(torch.zeros(1, 301, 16), span=Span())
+        layer(torch.zeros(1, 301, 16), SequenceContext())
 
 
 def test_flops_count_the_variants_own_projections_and_state():
     config = variant(sequential=True, heads="multi_key", feature_map="based")
     layer, _ = build(config)
     with FlopCounterMode(display=False) as counter:
-        layer(torch.zeros(1, 1, 16), span=Span())
+        layer(torch.zeros(1, 1, 16), SequenceContext())
     projections = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     state = 32 * (1 + 4 + 16)  # is updated and read, each with a multiply and an add
     assert layer_flops(config, 1)[0] == 3 * (projections + 4 * state)

@@ -1,4 +1,4 @@
-"""A token embedding that can add its gradient straight into an fp32 accumulator."""
+"""The vocab-parallel token embedding."""
 
 from typing import Any
 
@@ -6,25 +6,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
 
-class Embedding(nn.Embedding):
-    """Whoever holds it initialises it. `accumulate_in_place` is as for a `Projection`.
 
-    Autograd would make a gradient of the whole table for each micro-batch, and then an fp32 copy.
-    """
+class VocabParallelEmbedding(nn.Embedding):
+    """Each tensor-parallel rank holds one run of the rows. Whoever holds it initialises it."""
 
-    accumulate_in_place = False
+    def __init__(self, vocab_size: int, width: int, compute: ComputeConfig = PLAIN) -> None:
+        super().__init__(vocab_size // compute.tp.size, width)
+        self.compute = compute
 
     def reset_parameters(self) -> None:
         pass
 
-    def look_up(self, tokens: Tensor) -> Tensor:
-        if self.accumulate_in_place:
+    def forward(self, tokens: Tensor) -> Tensor:
+        tp = self.compute.tp
+        if tp.group is None:
+            return self._look_up(tokens)
+        local = tokens - tp.rank * self.num_embeddings
+        mine = (local >= 0) & (local < self.num_embeddings)
+        return tp.reduce_output(self._look_up(local * mine) * mine[..., None])
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        if self.compute.gradient_accumulation_fusion:
             return _AccumulatingLookUp.apply(tokens, self.weight)
         return F.embedding(tokens, self.weight)
 
 
 class _AccumulatingLookUp(torch.autograd.Function):
+    """Autograd would make a gradient of the whole table for each micro-batch, and an fp32 copy."""
+
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight

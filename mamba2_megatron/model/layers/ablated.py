@@ -8,79 +8,86 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mamba2_megatron.config.ablation import HEAD_PATTERNS
+from mamba2_megatron.config.ablation import HEAD_PATTERNS, AblationConfig
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.kernels.activation import swiglu
 from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.norm import gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.model import init
-from mamba2_megatron.model.ablation.feature_maps import FeatureMap
-from mamba2_megatron.model.projection import Projection
-from mamba2_megatron.parallel.context import Span
-from mamba2_megatron.parallel.param_spec import Role
+from mamba2_megatron.model.feature_maps import FeatureMap
+from mamba2_megatron.model.kind import Supports
+from mamba2_megatron.model.layers.mamba2 import Mamba2Kind, SsdKind
+from mamba2_megatron.model.mixer import Mixer, unwrapped
+from mamba2_megatron.model.sequence import SequenceContext
+from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
+from mamba2_megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear
 
 SMALLEST_DENOMINATOR = 1e-6
 
 
-class AblatedMixer(nn.Module):
+class AblatedMixer(Mixer):
     """(b, T, d) -> (b, T, d). A weight that `Mamba2` has too has its name and initial values."""
 
-    def __init__(self, config: ModelConfig, recompute: bool = False) -> None:
+    def __init__(self, config: ModelConfig, compute: ComputeConfig = PLAIN) -> None:
         super().__init__()
-        self.config, self.recompute = config, recompute
+        self.config = config
+        self.recompute = compute.recompute == "selective"
         d, inner, H = config.d_model, config.d_inner, config.mamba_heads
         self.shapes = input_shapes(config)
         first, convolved, second = projected_rows(config)
-        self.widths = [inner, sum(convolved.values()), H]
+        channels = sum(convolved.values())
+        self.widths = [inner, channels, H]
         self.features = FeatureMap(config.ablation, config.d_state, config.norm_eps)
 
-        projections = init.input_projection(first, d)
-        projections += init.stacked(
-            "x_proj.weight", second, (first["x"],), init.by_fan_in(first["x"]), Role.LINEAR
-        )
+        in_proj = [replace(part, may_pad=True) for part in init.input_projection(first, d)]
+        x_proj = init.linear("x_proj.weight", second, first["x"])
+        x_proj = [replace(part, may_pad=True) for part in x_proj]
+        out_proj = init.output_projection(d, inner, len(config.pattern))
         self.param_specs = [
-            *(replace(part, may_pad=True) for part in projections),
+            *in_proj,
+            *x_proj,
             *init.convolution(convolved, config.d_conv, shared=()),
             *(part.under("features") for part in self.features.param_specs),
             *init.recurrence(H),
             *([init.norm_scale("norm.weight", inner)] if config.ablation.norm else []),
-            init.output_projection(d, inner, len(config.pattern)),
+            *out_proj,
         ]
 
-        channels = self.widths[1]
-        self.in_proj = Projection(d, sum(first.values()))
+        self.in_proj = ColumnParallelLinear(in_proj, compute)
         self.conv1d = nn.Conv1d(channels, channels, config.d_conv, groups=channels)
-        self.x_proj = Projection(channels, sum(second.values())) if second else None
+        self.x_proj = ColumnParallelLinear(x_proj, compute) if x_proj else None
         self.dt_bias, self.A_log, self.D = (nn.Parameter(torch.empty(H)) for _ in range(3))
         self.norm = nn.RMSNorm(inner, config.norm_eps) if config.ablation.norm else None
-        self.out_proj = Projection(inner, d)
+        self.out_proj = RowParallelLinear(out_proj, compute)
 
-    def forward(self, u: Tensor, *, span: Span) -> Tensor:
+    def forward(self, u: Tensor, context: SequenceContext) -> Tensor:
         mix = self.mix
         if self.recompute:
             mix = partial(checkpoint, mix, use_reentrant=False, preserve_rng_state=False)
-        return self.out_proj(mix(self.in_proj(u), span))
+        return self.out_proj(mix(self.in_proj(u), context))
 
-    def mix(self, projected: Tensor, span: Span) -> Tensor:
-        """Everything between the input and the output projection."""
-        config, T = self.config, projected.shape[1]
-        rank, ranks = (0, 1) if span.group is None else (span.group.rank(), span.group.size())
-        config.ablation.check_length(ranks * T)
+    def mix(self, projected: Tensor, context: SequenceContext) -> Tensor:
+        """Everything between `in_proj` and `out_proj`."""
+        config = self.config
+        T = projected.shape[1]
+        config.ablation.check_length(context.cp.size * T)
 
-        z, x, B, C, dt = self._inputs(projected, span)
-        B, C = self.features(B, C, start=rank * T)
+        z, x, B, C, dt = self._inputs(projected, context)
+        B, C = self.features(B, C, start=context.cp.rank * T)
         # ssd takes an x for each head, and as many copies of B as of C.
         groups = max(B.shape[2], C.shape[2])
         x, B, C = _repeated(x, config.mamba_heads), _repeated(B, groups), _repeated(C, groups)
-        y = self._scan(x, dt, B, C, span).flatten(2)
+        y = self._scan(x, dt, B, C, context).flatten(2)
         if self.norm is None:
             return swiglu(y, z)
-        return gated_norm(y, z, self.norm.weight, groups=config.n_groups, eps=config.norm_eps)
+        norm = unwrapped("norm", self.norm, nn.RMSNorm)
+        return gated_norm(y, z, norm.weight, groups=config.n_groups, eps=config.norm_eps)
 
-    def _inputs(self, projected: Tensor, span: Span) -> tuple[Tensor, ...]:
+    def _inputs(self, projected: Tensor, context: SequenceContext) -> tuple[Tensor, ...]:
         """z, x, B, C and dt. Only x has had its activation."""
-        convolve = partial(span.convolve, weight=self.conv1d.weight[:, 0], bias=self.conv1d.bias)
+        conv = unwrapped("conv1d", self.conv1d, nn.Conv1d)
+        convolve = partial(context.convolve, weight=conv.weight[:, 0], bias=conv.bias)
         z_shape, convolved_shape, dt_shape = ((width,) for width in self.widths)
         x_shape, B_shape, C_shape = self.shapes.values()
         if self.x_proj is None:
@@ -92,7 +99,9 @@ class AblatedMixer(nn.Module):
         B, C, dt = split_columns(self.x_proj(x), [B_shape, C_shape, dt_shape])
         return z, x.unflatten(2, x_shape), B, C, dt
 
-    def _scan(self, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, span: Span) -> Tensor:
+    def _scan(
+        self, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, context: SequenceContext
+    ) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
         scan = partial(
             ssd,
@@ -102,8 +111,8 @@ class AblatedMixer(nn.Module):
             C=C,
             dt_bias=self.dt_bias,
             dt_softplus=True,
-            seq_idx=span.seq_idx,
-            relay=span.relay,
+            seq_idx=context.seq_idx,
+            relay=context.relay,
         )
         if not self.config.ablation.denominator:
             return scan(x, D=self.D)
@@ -136,9 +145,34 @@ def projected_rows(config: ModelConfig) -> tuple[dict[str, int], dict[str, int],
     return dict(z=z, x=x, B=B, C=C, dt=dt), dict(x=x, B=B, C=C), {}
 
 
-def ablated_multiply_adds(config: ModelConfig) -> int:
-    """For one token, in the projections and the recurrence."""
-    first, _, second = projected_rows(config)
-    projections = config.d_model * (sum(first.values()) + config.d_inner)
-    projections += first["x"] * sum(second.values())
-    return projections + 2 * config.d_inner * config.ablation.state_size(config.d_state)
+class AblatedKind(SsdKind):
+    supports = Supports(context_parallel=True, packed_documents=True, cuda_graphs=True, zero=True)
+
+    @classmethod
+    def applies(cls, config: ModelConfig) -> bool:
+        return not Mamba2Kind.applies(config)
+
+    def build(self, index: int, compute: ComputeConfig) -> AblatedMixer:
+        return AblatedMixer(self.config, compute)
+
+    def multiply_adds(self, seq_len: int) -> int:
+        config = self.config
+        first, _, second = projected_rows(config)
+        projections = config.d_model * (sum(first.values()) + config.d_inner)
+        projections += first["x"] * sum(second.values())
+        return projections + 2 * config.d_inner * config.ablation.state_size(config.d_state)
+
+    def check(self) -> None:
+        super().check()
+        self.config.ablation.check(self.config.d_state)
+
+    def check_length(self, seq_len: int) -> None:
+        self.config.ablation.check_length(seq_len)
+
+    @property
+    def description(self) -> str:
+        return "model.ablation settings"
+
+    def variations(self) -> list[str]:
+        usual, ours = vars(AblationConfig()), vars(self.config.ablation)
+        return [f"{key}={value}" for key, value in ours.items() if value != usual[key]]

@@ -1,5 +1,6 @@
-"""Maps on B and C. Under the duality these are attention's keys and queries, so a map is a kernel.
+"""The ablated layer's maps on B and C.
 
+Under the duality these are attention's keys and queries, so a map is a kernel.
 Each takes (b, T, copies, K) to (b, T, copies, N), where K and N are the settings' `key_width` and
 `state_size`. The comments give the score that the product of two mapped vectors, u and v, makes.
 """
@@ -30,7 +31,7 @@ class FeatureMap(nn.Module):
             # B's, then C's.
             self.param_specs = [
                 init.norm_scale("weight", 2 * K),
-                ParamSpec("bias", (2 * K,), _zeros, role=Role.BIAS, dtype="fp32"),
+                ParamSpec("bias", (2 * K,), init.zeros, role=Role.BIAS, dtype="fp32"),
             ]
         elif self.kind in ("random_features", "performer"):
             count = d_state if self.kind == "performer" else d_state // 2
@@ -89,7 +90,3 @@ class FeatureMap(nn.Module):
 def _square(t: Tensor) -> Tensor:
     """Every product of two entries."""
     return (t[..., :, None] * t[..., None, :]).flatten(-2)
-
-
-def _zeros(out: Tensor, random: init.Random) -> Tensor:
-    return out.zero_()

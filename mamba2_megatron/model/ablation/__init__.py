@@ -1,1 +1,0 @@
-"""The paper's variants of the Mamba-2 layer: plain PyTorch around `ssd`."""

@@ -1,0 +1,20 @@
+"""How a model computes on this rank. It is fixed when the model is built."""
+
+from dataclasses import dataclass
+
+from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
+
+
+@dataclass(frozen=True)
+class ComputeConfig:
+    """None of these changes the function, beyond rounding. The defaults give a plain module."""
+
+    tp: TensorParallel = NO_TENSOR_PARALLEL
+    recompute: str = "none"  # activation checkpointing: none, selective or full
+    # Linear layers and the embedding add straight into their weight's fp32 `.grad`, which must
+    # exist. Autograd never sees those gradients, so this is for whoever owns them.
+    gradient_accumulation_fusion: bool = False
+    fp8: bool = False  # for the linear layers of the blocks. It needs the fusion above
+
+
+PLAIN = ComputeConfig()

@@ -1,0 +1,85 @@
+"""Giving memory to this rank's share of a model that was built on the meta device."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch.autograd.graph import register_multi_grad_hook
+
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.block import Block, Hidden
+from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.parallel.fsdp import ShardedWeights
+from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.parallel.param_spec import ParamSpec
+from mamba2_megatron.parallel.transfer import RunEagerly
+from mamba2_megatron.parallel.weights import Weights
+
+
+def allocate_weights(
+    model: LanguageModel,
+    stage_layers: list[range],
+    own_stages: Sequence[int],
+    mesh: Mesh,
+    dtype: torch.dtype,
+    device: torch.device,
+    run_eagerly: RunEagerly,
+) -> Weights:
+    blocks = model.blocks
+    layers = {
+        index: [part.under(blocks[index].prefix) for part in blocks[index].param_specs]
+        for stage in own_stages
+        for index in stage_layers[stage]
+    }
+    ends = {"embedding.weight"} if 0 in own_stages else set()
+    if len(stage_layers) - 1 in own_stages:
+        ends |= {"norm_f.weight", model.head_name}
+    others = [part for part in model.param_specs if part.name in ends]
+    _check_memory([part for parts in (others, *layers.values()) for part in parts], mesh, device)
+
+    tied = model.head_name if model.config.tie_embeddings else None
+    if mesh.fsdp is None:
+        return Weights(model, layers, others, tied, mesh, dtype, device)
+    weights = ShardedWeights(model, layers, others, tied, mesh, dtype, device)
+    for stage in own_stages:
+        for index in stage_layers[stage]:
+            _gather_around(blocks[index], index, stage_layers[stage], weights, run_eagerly)
+    return weights
+
+
+def _gather_around(
+    block: Block, index: int, stage: range, weights: ShardedWeights, run_eagerly: RunEagerly
+) -> None:
+    """As FSDP's own hooks would, but outside the CUDA graphs."""
+    following, preceding = (i if i in stage else None for i in (index + 1, index - 1))
+
+    def before_forward(*_: object) -> None:
+        run_eagerly(partial(weights.before_forward, index, following))
+
+    def before_backward(_: object) -> None:
+        run_eagerly(partial(weights.before_backward, index, preceding))
+
+    def after_forward(_block: Block, _inputs: object, output: Hidden) -> None:
+        outputs = [t for t in (output.update, output.aux_loss) if t is not None and t.requires_grad]
+        if outputs:
+            register_multi_grad_hook(outputs, before_backward, mode="any")
+
+    block.register_forward_pre_hook(before_forward)
+    block.register_forward_hook(after_forward)
+
+
+def _check_memory(parts: list[ParamSpec], mesh: Mesh, device: torch.device) -> None:
+    """A CPU would take the pages one by one, until the kernel killed the process."""
+    ranks = mesh.config.tp * mesh.config.shards(mesh.world_size)
+    needed = 8 * sum(math.prod(part.shape) for part in parts) / ranks
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    if needed > memory:
+        raise UserError(
+            f"The model's fp32 weights and gradients alone take {needed / 2**30:,.0f} GiB on each "
+            f"rank, and its {device.type} device has {memory / 2**30:,.0f}. Choose a smaller model "
+            "or more ranks. `m2m plan` lists the layouts that fit."
+        )

@@ -1,0 +1,98 @@
+"""One micro-batch's forward and backward pass through one pipeline stage, or the whole model."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from mamba2_megatron.model.block import Hidden
+from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.loss import TokenLosses
+from mamba2_megatron.parallel.weights import Weights
+from mamba2_megatron.training.micro_batch import MicroBatch
+from mamba2_megatron.training.statistics import LayerStatistics
+
+
+class _InFlight(NamedTuple):
+    """From a forward pass to its backward pass. Edges, unlike tensors, keep no memory."""
+
+    received: Tensor | None
+    output: GradientEdge
+    d_output: Tensor | None  # on the last stage, where the loss has found it already
+    aux_loss: GradientEdge | None
+
+
+class Stages:
+    """`layers` are those of every stage, though this rank has the weights of only some."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        layers: list[range],
+        weights: Weights,
+        statistics: LayerStatistics,
+    ) -> None:
+        self._model = model
+        self._layers = layers
+        self._weights = weights
+        self._statistics = statistics
+        self._in_flight: dict[tuple[MicroBatch, int], _InFlight] = {}
+
+    def residual_shape(self, batch: MicroBatch) -> tuple[int, ...]:
+        """Of what one stage sends to the next."""
+        return *self._model.tp.local_tokens(batch.weights).shape, self._model.config.d_model
+
+    @torch.enable_grad()
+    def forward(self, batch: MicroBatch, stage: int, received: Tensor | None) -> Tensor:
+        """Return the residual for the next stage or, from the last, the loss."""
+        received = None if received is None else received.detach().requires_grad_()
+        hidden = self._run_layers(batch, stage, received)
+        aux_loss = self._model.aux_loss(hidden, batch.weights)
+        self._statistics.add(aux_loss, hidden.statistics)
+        if self._is_last(stage):
+            output = self._model.head_input(hidden)
+            d_output = self._losses(batch, output, self._model.head_weight.grad).d_hidden
+            result = batch.losses.sum()
+        else:
+            output, d_output = hidden.summed(), None
+            result = output.detach()
+        aux_edge = None if aux_loss is None else get_gradient_edge(aux_loss)
+        self._in_flight[batch, stage] = _InFlight(
+            received, get_gradient_edge(output), d_output, aux_edge
+        )
+        return result
+
+    def backward(self, batch: MicroBatch, stage: int, gradient: Tensor | None) -> Tensor | None:
+        """From the gradient of the stage's output, return that of its input."""
+        received, output, d_output, aux_loss = self._in_flight.pop((batch, stage))
+        roots, gradients = [output], [gradient if d_output is None else d_output]
+        if aux_loss is not None:
+            roots.append(aux_loss)
+            gradients.append(batch.weights.new_ones(()))
+        with self._weights.small.adding_at_once():
+            torch.autograd.backward(roots, gradients)
+        return None if received is None else received.grad
+
+    def evaluate(self, batch: MicroBatch, stage: int, received: Tensor | None) -> Tensor:
+        """`forward`, with no backward pass to follow."""
+        hidden = self._run_layers(batch, stage, received)
+        if not self._is_last(stage):
+            return hidden.summed()
+        return self._losses(batch, self._model.head_input(hidden), None).losses
+
+    def _is_last(self, stage: int) -> bool:
+        return stage == len(self._layers) - 1
+
+    def _run_layers(self, batch: MicroBatch, stage: int, received: Tensor | None) -> Hidden:
+        model = self._model
+        return model.run_layers(
+            model.embed(batch.inputs) if received is None else received,
+            batch.context,
+            self._layers[stage],
+        )
+
+    def _losses(self, batch: MicroBatch, head_input: Tensor, d_head: Tensor | None) -> TokenLosses:
+        found = self._model.token_losses(head_input, batch.targets, batch.weights, d_head)
+        torch.sum(found.losses, dim=1, out=batch.losses)
+        return found

@@ -1,0 +1,68 @@
+"""The layers' auxiliary loss and statistics, added up over a step's micro-batches and ranks."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mamba2_megatron.model.language_model import LanguageModel
+
+AUX_LOSS = "aux_loss"
+
+
+class LayerStatistics:
+    """They lie in one buffer at a fixed address. A model that has none pays nothing.
+
+    Attributes:
+        values: by name. After `finish`, they are means over the tokens of the global batch.
+    """
+
+    def __init__(self, model: LanguageModel, device: torch.device) -> None:
+        shapes = {
+            f"{block.prefix}.{name}": shape
+            for block in model.blocks
+            for name, shape in block.mixer.statistic_shapes.items()
+        }
+        if any(block.mixer.has_aux_loss for block in model.blocks):
+            shapes = {AUX_LOSS: (), **shapes}
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        self._totals = torch.zeros(sum(sizes), device=device)
+        runs = self._totals.split(sizes) if shapes else ()
+        self.values = {name: run.view(shapes[name]) for name, run in zip(shapes, runs, strict=True)}
+        # Without sequence parallelism, each tensor-parallel rank counts the same tokens.
+        self._copies = 1 if model.tp.sequence else model.tp.size
+
+    def begin(self) -> None:
+        if self.values:
+            self._totals.zero_()
+
+    def add(self, aux_loss: Tensor | None, statistics: Mapping[str, Tensor] | None) -> None:
+        """Of one micro-batch. The loss is weighted already, and the rest are plain sums."""
+        if aux_loss is not None:
+            self.values[AUX_LOSS].add_(aux_loss.detach())
+        for name, value in (statistics or {}).items():
+            self.values[name].add_(value)
+
+    def finish(self, own_tokens: int, data_ranks: int) -> None:
+        """Each of the `data_ranks` data- and context-parallel ranks has seen `own_tokens`."""
+        if not self.values:
+            return
+        self._totals[AUX_LOSS in self.values :] /= own_tokens
+        if dist.is_initialized():
+            dist.all_reduce(self._totals)
+        self._totals /= data_ranks * self._copies
+
+    def of_layer(self, prefix: str) -> dict[str, Tensor]:
+        ours = (name for name in self.values if name.startswith(f"{prefix}."))
+        return {name.removeprefix(f"{prefix}."): self.values[name] for name in ours}
+
+    def as_floats(self) -> dict[str, float]:
+        """This waits for the device. The entries of a vector are numbered, as NAME.0."""
+        names = [
+            name if value.shape == () else f"{name}.{entry}"
+            for name, value in self.values.items()
+            for entry in range(value.numel())
+        ]
+        return dict(zip(names, self._totals.tolist(), strict=True)) if names else {}
