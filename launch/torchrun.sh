@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on one node, with one rank for each visible GPU, or RANKS of them.
-# Arguments are overrides for train.py:  launch/torchrun.sh model=mamba2_2_7b parallel.tp=2
+# Arguments are overrides for train.py:  launch/torchrun.sh data.train=data/web parallel.tp=2
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 

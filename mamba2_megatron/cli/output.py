@@ -1,5 +1,6 @@
 """What commands say on the terminal. A terminal or a pipe that closes must not end a run."""
 
+import io
 import logging
 import os
 import stat
@@ -37,6 +38,8 @@ def surviving_closed_output() -> Iterator[None]:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
     try:
         yield
     finally:

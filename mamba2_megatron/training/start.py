@@ -10,6 +10,7 @@ import torch
 import torch.utils.deterministic
 
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.config.unused import log_moot_settings
 from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.optim.selfcheck import check_optimizer
 from mamba2_megatron.parallel.mesh import Mesh
@@ -86,6 +87,7 @@ def _train(
         write_config(run_dir, config)
 
     batches = Batches(data, config.train.global_batch, mesh)
+    log_moot_settings(config, runtime.size)
     with Report(config, runtime, run_id) as report:
         report.introduce(state.epochs())
         report.rewind(state.progress.step)

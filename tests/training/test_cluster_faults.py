@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from mamba2_megatron.hub import HubUnreachable
-from mamba2_megatron.interop import pretrained
+from mamba2_megatron.interop import load
 from tests.training import faults
 from tests.training.runs import (
     CPU_ENV,
@@ -192,12 +192,13 @@ def test_a_run_folder_of_version_1_is_upgraded_only_by_a_launch_that_trains(half
 
 
 def cut_off_the_hub():
-    def fetch(name, *_):
+    def download(name, *_):
         raise HubUnreachable(f"The hub did not give {name}.")
 
-    pretrained.fetch = fetch
+    load.download = download
 
 
 def test_a_hub_that_cannot_be_reached_is_worth_a_requeue(run_dir):
-    output = train(run_dir, "train.init_from=owner/model", faults={0: cut_off_the_hub}, expect=1)
+    options = {"faults": {0: cut_off_the_hub}, "env": CPU_ENV | {"HF_HUB_OFFLINE": 1}}
+    output = train(run_dir, "train.init_from=owner/model", expect=1, **options)
     one_message(output, "did not give owner/model")
