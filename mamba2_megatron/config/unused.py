@@ -82,7 +82,7 @@ def _unused(config: Config, asked: list[str]) -> Iterator[Unused]:
 def _unused_by_model(config: Config) -> Iterator[Unused]:
     model = config.model
     yield Unused(
-        [f"model.{name}" for name in getattr(model, "unread_settings", set)()],
+        [f"model.{name}" for name in model.unread_settings()],
         "model.pattern",
         f"no layer of model.pattern={model.pattern} reads it",
         "add it to the `settings` of the plugin's kind" if model.plugins else "add one that does",
@@ -162,6 +162,12 @@ def log_moot_settings(config: Config, world_size: int) -> None:
         )
     if late := [step for step in config.run.profile_steps if step > steps]:
         logger.warning("run.profile_steps names %s, but the run ends at step %d.", late, steps)
+    kinds = config.model.kinds.values()
+    if config.train.recompute == "selective" and not any(k.recomputes_selectively for k in kinds):
+        logger.warning(
+            "train.recompute=selective has no effect, because no layer of model.pattern has a "
+            "part to recompute. To save memory, use full."
+        )
     if (warmup := config.optim.warmup_length(steps)) > steps:
         logger.warning(
             "optim.lr is never reached, because the warm-up takes %d steps and train.steps is %d.",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mamba2_megatron.config.training import OptimConfig
 from mamba2_megatron.optim.kind import FP32_BYTES, OptimizerKind, Shape, Slot, UpdateCost
-from mamba2_megatron.parallel.param_spec import ParamSpec, Role
+from mamba2_megatron.parallel.param_spec import ParamSpec
 
 
 class _Untrained(OptimizerKind):
@@ -49,7 +49,7 @@ def assign_groups(specs: Iterable[ParamSpec], config: OptimConfig) -> dict[str, 
     chosen, fallback, untrained = config.kind(), config.fallback(), _Untrained(config)
 
     def kind_of(spec: ParamSpec) -> OptimizerKind:
-        if spec.role == Role.CONSTANT:
+        if not spec.trainable:
             return untrained
         return chosen if chosen.claims(spec) else fallback
 

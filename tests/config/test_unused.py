@@ -56,6 +56,7 @@ def test_a_setting_is_refused_only_where_nothing_reads_it(
         ("parallel.keep_gathered=false", "parallel.keep_gathered"),
         ("parallel=per_node", "parallel.shard_within"),
         ("run.profile_steps=[10,301]", "run.profile_steps"),
+        ("model.pattern=*- train.recompute=selective", "train.recompute=selective"),
         ("train.stop_at=301", "train.stop_at"),
         ("checkpoint.keep_every=50000", "checkpoint.keep_every"),
         ("optim.warmup_steps=2000", "optim.lr"),
