@@ -20,6 +20,11 @@ class Origin:
     replaced: dict[str, Any] = field(default_factory=dict)  # the values in our file of that name
 
     @property
+    def is_in_a_family(self) -> bool:
+        """As experiment=maps/relu is: see family.py."""
+        return self.group == "experiment" and not self.is_users and "/" in self.name
+
+    @property
     def is_for_many_runs(self) -> bool:
         """A model's file may serve several patterns, and a run's config.yaml has every setting."""
         groups = {name.partition(".")[0] for name in self.values}

@@ -21,12 +21,6 @@ from mamba2_megatron.errors import UserError
 logger = logging.getLogger(__name__)
 
 
-class UnusedSetting(UserError):
-    def __init__(self, message: str, setting: str = "") -> None:
-        super().__init__(message)
-        self.setting = setting
-
-
 class Unused(NamedTuple):
     settings: Sequence[str]  # or groups of them
     cause: str  # the setting that leaves them unread
@@ -38,13 +32,16 @@ def check_unused(config: Config, origins: Sequence[Origin]) -> None:
     """Refuse, or else log, each setting that the user asked for and that nothing will read."""
     asked = asked_for(origins)
     last_set = {name: index for index, origin in enumerate(origins) for name in origin.values}
+    in_a_family = any(origin.is_in_a_family for origin in origins)
     for unused in _unused(config, list(asked)):
         for name in (name for name in asked if is_within(name, *unused.settings)):
             origin = origins[asked[name]]
             place = f", from {origin.name}," if origin.group else ""
             problem = f"{name}{place} has no effect, because {unused.reason}."
             superseded = last_set.get(unused.cause, -1) > asked[name]
-            if unused.fix is None or superseded or origin.is_for_many_runs:
+            # A family's models differ, and one command line serves them all.
+            shared = origin.is_for_many_runs or (in_a_family and is_within(name, "model"))
+            if unused.fix is None or superseded or shared:
                 logger.warning(problem)
             else:
                 _refuse(config, name, problem, f"Leave it out, or {unused.fix}.")
@@ -59,7 +56,7 @@ def check_unused(config: Config, origins: Sequence[Origin]) -> None:
 def _refuse(config: Config, name: str, problem: str, fix: str) -> None:
     """But a run that has begun with this value goes on: it would take another for a change."""
     if _recorded_settings(config).get(name, NotImplemented) != flatten(asdict(config))[name]:
-        raise UnusedSetting(f"{problem} {fix}", name)
+        raise UserError(f"{problem} {fix}")
     logger.warning(problem)
 
 

@@ -121,9 +121,9 @@ def test_a_run_that_began_with_an_unread_setting_goes_on(warnings):
 
 
 @pytest.mark.slow
-def test_a_sweep_gives_a_setting_to_the_runs_that_read_it(warnings):
-    members = load_family("miniature/*_d32", ["model.d_state=8"])
-    assert [member.overrides[1:] for member in members] == [["model.d_state=8"], []]
-    assert len(warnings) == 1
-    with pytest.raises(UserError, match=r"model\.d_state has no effect"):
-        load_family("miniature/transformerpp_d32", ["model.d_state=8"])
+def test_one_command_line_serves_a_family_of_different_models(warnings):
+    mamba, _ = load_family("miniature/*_d32", ["model.d_state=8"])
+    assert mamba.config.model.d_state == 8
+    assert warnings == [
+        "model.d_state has no effect, because no layer of model.pattern=*- reads it."
+    ]
