@@ -8,6 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"# (\S+\.(?:py|yaml))\s")
 
 # Bash reads a page as a user's shell would. With no PATH it runs nothing, and reports each command.
 RECORDER = r"""
@@ -27,6 +28,15 @@ launch/torchrun.sh() { record m2m train --ranks "${RANKS:-gpu}" "$@"; }
 
 def blocks(page, language):
     return [text for name, text in FENCE.findall(page.read_text()) if name == language]
+
+
+def write_files(page, folder):
+    """A block whose first line is a comment that names a file is that file."""
+    for _, text in FENCE.findall(page.read_text()):
+        if name := FILE_NAME.match(text):
+            path = folder / name[1]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
 
 
 def prose(page):

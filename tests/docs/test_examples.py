@@ -7,8 +7,10 @@ Launchers are replaced by ranks on the CPU: tests/training and tests/slurm test 
 import os
 import re
 import shutil
+import sys
 import tomllib
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,8 +20,9 @@ import zstandard
 from mamba2_megatron.cli.main import _parse, main
 from mamba2_megatron.cli.train import load_settings
 from mamba2_megatron.data.tokenizer import load_tokenizer
+from mamba2_megatron.plugins import import_plugin
 from tests.data.helpers import jsonl, some_texts
-from tests.docs.pages import PAGES, ROOT, blocks, commands
+from tests.docs.pages import FILE_NAME, PAGES, ROOT, blocks, commands, write_files
 from tests.training.runs import train
 
 pytestmark = pytest.mark.slow
@@ -83,17 +86,17 @@ def test_a_page_can_be_followed(page, tmp_path, monkeypatch, request):
     else:
         earlier = request.getfixturevalue("earlier_work")
         shutil.copytree(earlier, tmp_path, symlinks=True, dirs_exist_ok=True)
-    for text in blocks(page, "yaml"):  # its first line is a comment that names the file
-        path = Path(text.split()[1])
-        path.parent.mkdir(parents=True)
-        path.write_text(text)
+    write_files(page, tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for plugin in tmp_path.glob("*.py"):
+        request.addfinalizer(partial(sys.modules.pop, plugin.stem, None))
 
     for words in commands(page):
         print("$", *words)
         run_command(*words)
     namespace = ssd_arguments() if page.name == "kernels.md" else {}
     for text in blocks(page, "python"):
-        if ".cuda()" not in text:
+        if ".cuda()" not in text and not FILE_NAME.match(text):
             exec(compile(text, page.name, "exec"), namespace)
 
 
@@ -146,7 +149,8 @@ def run_training(args):
     """Check the settings at their full size, then train a tiny model with them."""
     overrides = [*map(shrink, args.overrides)]
     from_weights = any(override.startswith("train.init_from") for override in overrides)
-    config = load_settings(overrides if from_weights else args.overrides, args.config_dir)
+    plugins = [*map(import_plugin, args.plugin)]
+    config = load_settings(overrides if from_weights else args.overrides, args.config_dir, plugins)
     ranks = {None: 1, "gpu": 8}.get(args.ranks) or int(args.ranks)
     config.for_ranks(ranks)
     if any(override.startswith(ONLY_CHECKED) for override in overrides):
@@ -155,6 +159,7 @@ def run_training(args):
         overrides.append("model=tiny")
     if args.config_dir:
         overrides.append(f"--config-dir={args.config_dir}")
+    overrides += [f"--plugin={Path(plugin).absolute()}" for plugin in args.plugin]
     layout = config.parallel
     ranks = min(ranks, max(2, layout.tp * layout.cp * layout.pp))
     assert "Saved" in train(config.run.dir, *overrides, *SMALL, ranks=ranks, base=())

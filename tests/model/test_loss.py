@@ -1,0 +1,54 @@
+"""The fused loss against torch's cross-entropy, under any weights and any factor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mamba2_megatron.model import loss
+from mamba2_megatron.model.language_model import LanguageModel
+from tests.model.oracle import relative_error
+from tests.parallel.jobs import HYBRID, Run
+
+
+def by_torch(model, tokens, documents, weights):
+    logits = model(tokens[:, :-1], documents).flatten(0, 1)
+    return F.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="none") @ weights.flatten()
+
+
+@pytest.fixture
+def batch(monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_TOKENS", 50)
+    tokens, documents = Run(global_batch=4).batch(0)
+    return tokens, documents, torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).relu()
+
+
+@pytest.mark.parametrize("outer", [lambda x: x, lambda x: -0.3 * x, lambda x: 0 * x, torch.log])
+def test_the_gradient_is_right_under_any_factor(batch, outer):
+    tokens, documents, weights = batch
+    model = LanguageModel(HYBRID).double()
+    ours = model.loss(tokens[:, :-1], tokens[:, 1:], weights.double(), documents)
+    assert all(p.grad is None for p in model.parameters())
+    exact = by_torch(model, tokens, documents, weights.double())
+    torch.testing.assert_close(ours, exact)
+    found, expected = (torch.autograd.grad(outer(x), [*model.parameters()]) for x in (ours, exact))
+    torch.testing.assert_close(found, expected)
+
+
+def test_it_runs_under_autocast(batch):
+    tokens, documents, weights = batch
+    model = LanguageModel(HYBRID)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = model.loss(tokens[:, :-1], tokens[:, 1:], weights, documents)
+    exact = by_torch(model, tokens, documents, weights)
+    found, expected = (torch.autograd.grad(x, model.head_weight)[0] for x in (ours, exact))
+    assert relative_error(ours, exact) < 1e-2 and relative_error(found, expected) < 5e-2
+
+
+def test_the_train_step_takes_the_weights_too(batch):
+    tokens, documents, weights = batch
+    step, model = Run().build(), LanguageModel(HYBRID)
+    exact = by_torch(model, tokens, documents, weights / weights.numel())
+    exact.backward()
+    assert relative_error(step.forward_backward(*batch), exact) < 1e-6
+    for name in "embedding.weight", "layers.0.mixer.A_log", "layers.2.mixer.out_proj.weight":
+        assert relative_error(step.parameters[name].grad, model.get_parameter(name).grad) < 1e-5
