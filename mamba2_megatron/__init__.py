@@ -6,7 +6,9 @@ from typing import Any
 # Resolved on first use, so that `m2m --help` and configuration errors do not wait for torch.
 _HOMES = {
     "Mamba2": "mamba2_megatron.interop.drop_in",
+    "export": "mamba2_megatron.interop.export",
     "load_model": "mamba2_megatron.interop.load",
+    "save_model": "mamba2_megatron.interop.save",
     "ssd": "mamba2_megatron.kernels.ssd",
 }
 __all__ = list(_HOMES)

@@ -103,9 +103,9 @@ def run(args: argparse.Namespace) -> None:
 def _check_output(path: Path) -> None:
     if path.exists() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise UserError(f"--output {path} must be a new file in a folder that you can write to.")
-    from mamba2_megatron.interop.destination import check_not_managed
+    from mamba2_megatron.interop.destination import check_place
 
-    check_not_managed(path)
+    check_place(path)
 
 
 def _task_names(args: argparse.Namespace) -> list[str]:

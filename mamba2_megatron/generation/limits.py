@@ -24,11 +24,22 @@ def require_memory(needed: int, device: torch.device | str, what: str, remedy: s
 def check_kv_cache(
     config: ModelConfig, rows: int, capacity: int, device: torch.device | str, dtype: torch.dtype
 ) -> None:
-    layers = config.pattern.count("*")
-    per_token = layers and layers * 2 * config.kv_heads * config.attn_head_dim * dtype.itemsize
-    what = f"The KV cache for {rows} x {capacity:,} tokens"
+    """With the caches of every other kind of layer. A kind that cannot generate is refused here too."""
+    like = torch.empty(0, dtype=dtype, device="meta")
+    needed = sum(
+        config.pattern.count(letter) * _bytes_in(kind.new_cache(rows, capacity, like))
+        for letter, kind in config.kinds.items()
+    )
+    what = f"The KV cache and states of {rows} x {capacity:,} tokens"
     remedy = "Ask for fewer new tokens, or give fewer prompts at once."
-    require_memory(rows * capacity * per_token, device, what, remedy)
+    require_memory(needed, device, what, remedy)
+
+
+def _bytes_in(cache: object) -> int:
+    if isinstance(cache, torch.Tensor):
+        return cache.nbytes
+    parts = cache if isinstance(cache, tuple | list) else getattr(cache, "__dict__", {}).values()
+    return sum(_bytes_in(part) for part in parts if not isinstance(part, type))
 
 
 def check_logits(

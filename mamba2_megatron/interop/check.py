@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.interop.fillers import Fitted
+from mamba2_megatron.interop.formats.fillers import Fitted
 from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.load import empty_model
 from mamba2_megatron.interop.pretrained import Pretrained

@@ -24,8 +24,10 @@ DRAFT = ".export-"
 MANAGED = re.compile(r"step_\d{6,}|\.step_\d{6,}\..*|set_aside")
 
 
-def check_not_managed(path: Path) -> None:
-    """Refuse a place that a run will move or remove, along with whatever was put there."""
+def check_place(path: Path) -> None:
+    """Refuse a URL, and a place that a run will move or remove with whatever was put there."""
+    if re.match(r"\w+:/", str(path)):  # a Path keeps one slash of s3://
+        raise UserError(f"{path} is a URL. Write to a local folder, and upload that.")
     for spelling in (Path(os.path.normpath(path.absolute())), path.resolve()):
         for folder in (spelling, *spelling.parents):
             if not MANAGED.fullmatch(folder.name):
@@ -39,13 +41,16 @@ def check_not_managed(path: Path) -> None:
                 )
 
 
+def is_free(folder: Path) -> bool:
+    """New, or empty but for the drafts of killed exports."""
+    return not folder.exists() or (folder.is_dir() and not _names_in(folder))
+
+
 def check_destination(out: Path, overwrite: bool) -> Path:
     """The full path of `out`, if an export may go there."""
-    if re.match(r"\w+:/", str(out)):  # a Path keeps one slash of s3://
-        raise UserError(f"{out} is a URL. Export to a local folder, and upload that.")
-    check_not_managed(out.expanduser())
+    check_place(out.expanduser())
     out = out.expanduser().resolve()
-    if not out.exists() or (out.is_dir() and not _names_in(out)):
+    if is_free(out):
         return out
     if not (out / NOTE).exists():
         raise UserError(f"{out} exists, and is no earlier export. Name a new or empty folder.")

@@ -2,14 +2,13 @@
 
 import logging
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mamba2_megatron.config.model import MAMBA
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.tokenizer_folder import (
     FIRST_PADDING,
@@ -20,9 +19,10 @@ from mamba2_megatron.data.tokenizer_folder import (
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.check import check_function, check_round_trip, require_transformers
 from mamba2_megatron.interop.destination import check_destination, draft_of
-from mamba2_megatron.interop.fillers import Fitted
 from mamba2_megatron.interop.formats import MambaSsm, Wrapped, format_for_export, wrapped
-from mamba2_megatron.interop.formats.base import Format, stacked_shape
+from mamba2_megatron.interop.formats.base import Format, lock_out_old_transformers, stacked_shape
+from mamba2_megatron.interop.formats.fillers import Fitted
+from mamba2_megatron.interop.in_memory import InMemory
 from mamba2_megatron.interop.load import (
     DATA_SETTINGS,
     Source,
@@ -31,7 +31,7 @@ from mamba2_megatron.interop.load import (
     find_tokenizer,
     open_source,
 )
-from mamba2_megatron.interop.model_card import GROUPED_NORM_SINCE, caveats, model_card
+from mamba2_megatron.interop.model_card import model_card
 from mamba2_megatron.interop.pretrained import NOTE, NOTE_VERSION, Pretrained
 from mamba2_megatron.interop.weight_files import (
     Planned,
@@ -39,36 +39,38 @@ from mamba2_megatron.interop.weight_files import (
     write_pickle,
     write_safetensors,
 )
-from mamba2_megatron.parallel.param_spec import ParamSpec
+from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.size import param_specs
+from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 
 logger = logging.getLogger(__name__)
 
 # bf16 would move a dt_bias of -5 in steps of 0.03.
-ALWAYS_FP32 = (".A_log", ".dt_bias", ".D")
+ALWAYS_FP32 = (Role.RECURRENCE, Role.STATE)
 
 
 def export(
-    source: str | Path,
-    out: Path,
+    source: str | Path | LanguageModel,
+    out: str | Path,
     *,
     library: str = "hf",
     dtype: torch.dtype = torch.float32,
-    tokenizer: str | None = None,
+    tokenizer: str | Path | None = None,
     shard_bytes: int = 2 * 10**9,
     check: bool = True,
     overwrite: bool = False,
 ) -> None:
     """`out` is written only once the whole export exists and has passed its checks."""
     out = check_destination(Path(out), overwrite)
-    weights = open_source(source)
+    weights = InMemory(source) if isinstance(source, LanguageModel) else open_source(source)
     if isinstance(weights, Pretrained) and weights.folder.resolve() == out:
         raise UserError(f"{out} is the source itself. Export to another folder.")
     target = format_for_export(weights.model_config, library)
     fitted = target.fit(weights.model_config)
     record = find_tokenizer(weights, tokenizer)
     job = _Export(weights, target, fitted, dtype, record, context_length(weights))
-    if check and job.needs_grouped_norm:
-        require_transformers(GROUPED_NORM_SINCE)
+    if check and (least := target.least_transformers(fitted.config)):
+        require_transformers(least)
 
     with draft_of(out) as draft:
         job.write(draft, shard_bytes)
@@ -77,7 +79,7 @@ def export(
             if target.native:
                 check_function(draft, target, fitted, job.read)
     logger.info("Wrote %s as %s%s.", out, target.class_name, ", and checked it" if check else "")
-    for caveat in caveats(target, fitted, job.needs_grouped_norm):
+    for caveat in target.caveats(fitted):
         logger.warning("%s", caveat)
     if job.tokenizer is None:
         logger.warning("The source names no tokenizer, so none was written. Use --tokenizer.")
@@ -92,14 +94,9 @@ class _Export:
     tokenizer: TokenizerRecord | None
     context_length: int
 
-    @property
-    def needs_grouped_norm(self) -> bool:
-        config = self.fitted.config
-        return self.target.native and MAMBA in config.pattern and config.n_groups > 1
-
     def read(self, name: str) -> Tensor:
         """One of the source's weights, as it is exported."""
-        tensor = self.source.read(name).to(self._dtype_of(name))
+        tensor = self.source.read(name).to(self._dtype_of(self._roles[name]))
         if not tensor.abs().max().isfinite():
             raise UserError(
                 f"{name} is not finite in {tensor.dtype}. Export an earlier checkpoint or, if it "
@@ -112,7 +109,7 @@ class _Export:
         tensors = {name: self._plan(parts) for name, parts in stacks.items()}
         if self.tokenizer:
             self.tokenizer.save(folder)
-        if isinstance(self.target, MambaSsm):
+        if for_mamba_ssm := isinstance(self.target, MambaSsm):
             write_json(folder / "config.json", self.target.write(self.fitted.config))
             tensors.setdefault("lm_head.weight", tensors[f"{self.target.embedding}.weight"])
             write_pickle(folder, tensors)
@@ -121,7 +118,8 @@ class _Export:
             write_safetensors(folder, tensors, shard_bytes)
         if isinstance(self.target, Wrapped):
             (folder / f"{wrapped.MODULE}.py").write_text(wrapped.CODE)
-        card = model_card(self.target, self.fitted, self.needs_grouped_norm)
+        suppresses_padding = FIRST_PADDING in self._generation_config() and not for_mamba_ssm
+        card = model_card(self.target, self.fitted, suppresses_padding)
         (folder / "README.md").write_text(card)
         data = asdict(data_settings(self.source))
         note = {
@@ -132,12 +130,16 @@ class _Export:
         }
         write_json(folder / NOTE, note)
 
-    def _dtype_of(self, name: str) -> torch.dtype:
-        return torch.float32 if name.endswith(ALWAYS_FP32) else self.dtype
+    @cached_property
+    def _roles(self) -> dict[str, Role]:
+        return {part.name: part.role for part in param_specs(self.fitted.original)}
+
+    def _dtype_of(self, role: Role) -> torch.dtype:
+        return torch.float32 if role in ALWAYS_FP32 else self.dtype
 
     def _plan(self, parts: list[ParamSpec]) -> Planned:
         shape = stacked_shape(parts)
-        dtype = self._dtype_of(parts[0].name)
+        dtype = self._dtype_of(parts[0].role)
         if self.fitted.origin(parts[0].name) is None:
             return Planned(shape, dtype, partial(torch.zeros, shape, dtype=dtype))
         names = [str(self.fitted.origin(part.name)) for part in parts]
@@ -159,8 +161,11 @@ class _Export:
             "dtype": dtype,
             "torch_dtype": dtype,  # for 4.x
         }
-        if self.needs_grouped_norm:
-            settings |= _lock_out_old_versions(folder, settings)
+        if least := self.target.least_transformers(self.fitted.config):
+            files = lock_out_old_transformers(settings, least)
+            for name, content in files.items():
+                write_json(folder / name, content)
+            settings = settings | {"configuration_files": list(files)}
         write_json(folder / "config.json", settings)
 
     def _generation_config(self) -> dict[str, Any]:
@@ -179,17 +184,3 @@ class _Export:
         if isinstance(self.target, Wrapped):
             return generation | {"use_cache": False}
         return {"use_cache": True} | generation
-
-
-def _lock_out_old_versions(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """They normalise across all the groups, and would load this as another function.
-
-    transformers reads the newest of the `configuration_files` that its own version allows. The one
-    for old versions names an activation that does not exist, so their error spells out the reason.
-    """
-    reason = f"several groups need transformers>={GROUPED_NORM_SINCE}"
-    refusal = {key: reason for key in ("hidden_act", "mamba_hidden_act") if key in settings}
-    files = {"config.0.0.0.json": settings | refusal, f"config.{GROUPED_NORM_SINCE}.json": settings}
-    for name, content in files.items():
-        write_json(folder / name, content)
-    return {"configuration_files": list(files)}

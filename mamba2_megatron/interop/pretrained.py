@@ -88,9 +88,11 @@ class Pretrained:
         if not settings or settings.keys() - {field.name for field in fields(ModelConfig)}:
             return
         original = ModelConfig(**settings)
+        if self.format.unsupported_reason(original):
+            return
         fitted = self.format.fit(original)
         described = self.format.read(Settings(self.format.write(fitted.config)))
-        if self.format.obstacle(original) or described != self.model_config:
+        if described != self.model_config:
             return
         origins = {name: fitted.origin(name) for name in self._places}
         outputs = [name for name in origins if name.endswith("out_proj.weight")]

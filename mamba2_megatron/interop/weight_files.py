@@ -92,16 +92,21 @@ def _unreadable(path: Path, error: Exception) -> Exception:
     return UserError(f"Cannot read {path}: {error}. Download or copy it again.")
 
 
-def write_safetensors(folder: Path, tensors: Mapping[str, Planned], shard_bytes: int) -> None:
+def group_into_shards(sizes: Mapping[str, int], shard_bytes: int) -> list[list[str]]:
+    """The names in order. A tensor that is larger than a shard has one to itself."""
     shards: list[list[str]] = []
     room = -1
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room:
+    for name, size in sizes.items():
+        if size > room:
             shards.append([])
             room = shard_bytes
         shards[-1].append(name)
-        room -= tensor.nbytes
+        room -= size
+    return shards
 
+
+def write_safetensors(folder: Path, tensors: Mapping[str, Planned], shard_bytes: int) -> None:
+    shards = group_into_shards({name: t.nbytes for name, t in tensors.items()}, shard_bytes)
     places: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         numbered = f"model-{number:05d}-of-{len(shards):05d}.safetensors"

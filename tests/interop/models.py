@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.shards import Piece, write_shard
+from mamba2_megatron import save_model
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.model.language_model import LanguageModel
 
@@ -41,14 +42,8 @@ def trained(**settings):
 
 
 def save_checkpoint(model, folder):
-    """As the trainer saves the weights of a run on token files that name no tokenizer."""
-    folder.mkdir()
-    pieces = {name: Piece.of(weight.contiguous()) for name, weight in model.stored_views().items()}
-    files = {"model-00000.safetensors": write_shard(folder / "model-00000.safetensors", pieces)}
-    Manifest(1, {"model": asdict(model.config), "data": {"seq_len": 64}}, {}, {}, files).write(
-        folder
-    )
-    return folder
+    """As of a run on token files that name no tokenizer."""
+    return save_model(model, folder, seq_len=64)
 
 
 def random_tokens(*shape, vocab_size=256):

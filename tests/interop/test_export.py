@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from mamba2_megatron.model.layers.attention import Attention
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -31,6 +33,7 @@ from tests.interop.models import (
     trained,
 )
 
+pytestmark = pytest.mark.usefixtures("private_module_cache")
 pytest.importorskip("transformers", "5.23", reason="older ones normalise groups wrongly")
 
 ROOT = Path(__file__).parents[2]
@@ -52,17 +55,6 @@ CASES = [
     (WRAPPER, dict(pattern="M*", attn_conv=4, n_groups=2)),
     (WRAPPER, dict(pattern="*-", mlp="relu2", tie_embeddings=False)),
 ]
-
-
-@pytest.fixture(autouse=True)
-def private_module_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
-    )
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
-        del sys.modules[name]
 
 
 @pytest.mark.parametrize(("kind", "settings"), CASES)
@@ -100,7 +92,7 @@ def test_any_architecture_passes_its_check_and_comes_back(exported, seed):
         mlp=choose(["swiglu", "relu2"]),
     )
     assert_same_model(load_model(exported(ours)), ours)
-    if MambaSsm().obstacle(ours.config) is None:
+    if MambaSsm().unsupported_reason(ours.config) is None:
         assert_same_model(load_model(exported(ours, "own", library="mamba_ssm")), ours)
 
 
@@ -219,6 +211,23 @@ def normalise_across_groups(monkeypatch):
     monkeypatch.setattr(Norm, "__init__", lambda self, n, group_size, eps: build(self, n, n, eps))
 
 
+def lose_an_attention_window(monkeypatch):
+    """As if our attention had gained a window of 300 tokens, and the format had not been told."""
+    attend = F.scaled_dot_product_attention
+    forward = Attention.forward
+
+    def in_a_window(q, k, v, *_, is_causal=True, attn_mask=None, **options):
+        distance = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
+        return attend(q, k, v, (distance >= 0) & (distance < 300), **options)
+
+    def windowed(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(F, "scaled_dot_product_attention", in_a_window)
+            return forward(*arguments)
+
+    monkeypatch.setattr(Attention, "forward", windowed)
+
+
 def damage_the_file(monkeypatch):
     write = export_module.write_safetensors
 
@@ -230,7 +239,9 @@ def damage_the_file(monkeypatch):
     monkeypatch.setattr(export_module, "write_safetensors", write_and_damage)
 
 
-@pytest.mark.parametrize("fault", [swap_up_and_gate, normalise_across_groups, damage_the_file])
+@pytest.mark.parametrize(
+    "fault", [swap_up_and_gate, normalise_across_groups, lose_an_attention_window, damage_the_file]
+)
 def test_a_wrong_export_leaves_nothing(tmp_path, monkeypatch, fault):
     source = save_checkpoint(scrambled(pattern="M-*-", n_groups=2), tmp_path / "source")
     fault(monkeypatch)

@@ -17,14 +17,12 @@ HUGGING_FACE = (Mamba2(), Llama(), Bamba(), NemotronH(), Wrapped())
 
 
 def format_for_export(config: ModelConfig, library: str) -> Format:
-    if library == "hf" and config.is_ablated:
-        return Wrapped()
     if library == "hf":
-        return next(target for target in HUGGING_FACE if target.obstacle(config) is None)
+        return next(target for target in HUGGING_FACE if not target.unsupported_reason(config))
     if library != "mamba_ssm":
         raise UserError(f"--format is {library!r}. Choose hf or mamba_ssm.")
-    if obstacle := "model.ablation" if config.is_ablated else MambaSsm().obstacle(config):
-        raise UserError(f"mamba_ssm cannot express {obstacle}. Use --format hf.")
+    if reason := MambaSsm().unsupported_reason(config):
+        raise UserError(f"mamba_ssm cannot express {reason}. Use --format hf.")
     return MambaSsm()
 
 

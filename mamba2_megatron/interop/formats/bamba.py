@@ -3,10 +3,14 @@
 import math
 from typing import Any, ClassVar
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
-from mamba2_megatron.interop.fillers import Fitted, fit
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats.kinds import ATTENTION, ATTENTION_SETTINGS, MAMBA, MAMBA_SETTINGS, MLP, MODEL_SETTINGS
+from mamba2_megatron.model.layers.attention import AttentionKind
+from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
+from mamba2_megatron.model.layers.mlp import MlpKind
+from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.base import Format, Settings, attention_indices, mixers
-from mamba2_megatron.interop.formats.llama import obstacle_to_pairs, read_pairs, write_pairs
+from mamba2_megatron.interop.formats.llama import Llama, read_pairs, write_pairs
 
 
 class Bamba(Format):
@@ -17,9 +21,9 @@ class Bamba(Format):
         ATTENTION: ("input_layernorm", "self_attn"),
         MLP: ("pre_ff_layernorm", "feed_forward"),
     }
-
-    def obstacle(self, config: ModelConfig) -> str | None:
-        return obstacle_to_pairs(config)
+    kinds = Mamba2Kind, AttentionKind, MlpKind
+    any_value = Llama.any_value | MAMBA_SETTINGS | {"rotary_fraction"}
+    only_value: ClassVar = Format.only_value | dict(attn_conv=0, mlp="swiglu")
 
     def fit(self, config: ModelConfig) -> Fitted:
         return fit(config, pairs=True, attention=True)

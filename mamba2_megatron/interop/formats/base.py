@@ -3,15 +3,20 @@
 import json
 import math
 from abc import ABC, abstractmethod
+from dataclasses import fields
 from typing import Any, ClassVar
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
+from mamba2_megatron.config.ablation import AblationConfig
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP
+from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.interop.fillers import Fitted, fit
+from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 EMBEDDING, HEAD = "embedding.weight", "lm_head.weight"
+GROUPED_NORM_SINCE = "5.23.0"  # older versions of transformers normalise across all the groups
 SEPARATE_PROJECTIONS = {
     ATTENTION: {
         "in_proj.weight.q": "q_proj.weight",
@@ -74,11 +79,20 @@ class Settings:
 
 
 class Format(ABC):
-    """One model class of another library."""
+    """One model class of another library.
+
+    It lists what it can express, and takes no other model. So a new kind of layer, or a new model
+    setting, cannot be lost in an export.
+    """
 
     class_name: ClassVar[str]
     model_type: ClassVar[str]
     native: ClassVar[bool] = True  # the class is part of transformers
+    library_name: ClassVar[str] = "transformers"  # as a model card spells it
+
+    kinds: ClassVar[tuple[type[LayerKind], ...]]  # exactly these, and none of their subclasses
+    any_value: ClassVar[frozenset[str]]  # the model settings that it expresses whatever they are
+    only_value: ClassVar[dict[str, Any]] = {"ablation": AblationConfig(), "options": {}}
 
     # Their names for the modules.
     embedding: ClassVar[str]
@@ -91,9 +105,21 @@ class Format(ABC):
     renamed: ClassVar[dict[str, dict[str, str]]] = SEPARATE_PROJECTIONS  # inside a mixer
     aliases: ClassVar[dict[str, str]] = {}  # other spellings of the start of a name
 
-    @abstractmethod
-    def obstacle(self, config: ModelConfig) -> str | None:
+    def unsupported_reason(self, config: ModelConfig) -> str | None:
         """What keeps the class from computing exactly this model, if anything does."""
+        for kind in config.kinds.values():
+            if type(kind) not in self.kinds:
+                return kind.description
+        harmless = self.any_value | config.unread_settings()
+        for name in (field.name for field in fields(config) if field.name not in harmless):
+            value = getattr(config, name)
+            if name not in self.only_value or value != self.only_value[name]:
+                return f"model.{name}={value}"
+        return self.unsupported_shape(config)
+
+    def unsupported_shape(self, config: ModelConfig) -> str | None:
+        """The class's rules that span several settings."""
+        return None
 
     @abstractmethod
     def write(self, config: ModelConfig) -> dict[str, Any]:
@@ -110,6 +136,38 @@ class Format(ABC):
     def depth(self, config: ModelConfig) -> int:
         """How many of our layers make one of theirs."""
         return 1
+
+    def least_transformers(self, config: ModelConfig) -> str | None:
+        """The version before which transformers would load this as another function."""
+        grouped = self.native and MAMBA in config.pattern and config.n_groups > 1
+        return GROUPED_NORM_SINCE if grouped else None
+
+    def loading_code(self, config: ModelConfig) -> str:
+        """For the model card."""
+        return (
+            "from transformers import AutoModelForCausalLM\n\n"
+            'model = AutoModelForCausalLM.from_pretrained("path/to/this/folder")'
+        )
+
+    def caveats(self, fitted: Fitted) -> list[str]:
+        """What the user of an export must be told, on the terminal and in the model card."""
+        found = []
+        if least := self.least_transformers(fitted.config):
+            found.append(
+                f"With {fitted.config.n_groups} groups, it needs transformers {least} or later. "
+                "Older versions can normalise the groups wrongly, so it refuses to load there."
+            )
+        if fitted.fillers:
+            found.append(
+                f"To fit {self.class_name}, it has all-zero layers: {fitted.fillers} of "
+                f"{len(fitted.origins)}. They change no output, and do not learn in fine-tuning."
+            )
+        if fitted.copies_head:
+            found.append(
+                f"{self.class_name} cannot tie weights, so the LM head is a copy of the embedding. "
+                "Fine-tuning will move them apart."
+            )
+        return found
 
     def tensors(self, config: ModelConfig) -> dict[str, list[ParamSpec]]:
         """Each of their tensors, as a stack of the rows of ours."""
@@ -137,6 +195,17 @@ class Format(ABC):
         stacked = inner.removesuffix(f".{part.part}")
         renamed = self.renamed.get(letter, {})
         return f"{self.layers}.{layer}.{mixer}.{renamed.get(inner, renamed.get(stacked, stacked))}"
+
+
+def lock_out_old_transformers(settings: dict[str, Any], least: str) -> dict[str, dict[str, Any]]:
+    """The `configuration_files`, of which transformers reads the newest that its version allows.
+
+    The one for old versions names an activation that does not exist, so their error spells out the
+    reason.
+    """
+    reason = f"several groups need transformers>={least}"
+    refusal = {key: reason for key in ("hidden_act", "mamba_hidden_act") if key in settings}
+    return {"config.0.0.0.json": settings | refusal, f"config.{least}.json": settings}
 
 
 def stacked_shape(parts: list[ParamSpec]) -> tuple[int, ...]:

@@ -2,8 +2,12 @@
 
 from typing import Any, ClassVar
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
-from mamba2_megatron.interop.fillers import Fitted, fit
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats.kinds import ATTENTION, ATTENTION_SETTINGS, MAMBA, MAMBA_SETTINGS, MLP, MODEL_SETTINGS
+from mamba2_megatron.model.layers.attention import AttentionKind
+from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
+from mamba2_megatron.model.layers.mlp import MlpKind
+from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.base import Format, Settings
 
 
@@ -14,15 +18,16 @@ class Llama(Format):
         ATTENTION: ("input_layernorm", "self_attn"),
         MLP: ("post_attention_layernorm", "mlp"),
     }
+    kinds = AttentionKind, MlpKind
+    any_value = MODEL_SETTINGS | ATTENTION_SETTINGS | {"norm_eps", "mlp_width"}
+    only_value: ClassVar = Format.only_value | dict(attn_conv=0, rotary_fraction=1.0, mlp="swiglu")
 
-    def obstacle(self, config: ModelConfig) -> str | None:
-        if MAMBA in config.pattern or ATTENTION not in config.pattern:
-            return "a model that is no Transformer"
-        if config.rotary_dim != config.attn_head_dim:
-            return f"model.rotary_fraction={config.rotary_fraction}"
+    def unsupported_shape(self, config: ModelConfig) -> str | None:
+        if ATTENTION not in config.pattern:
+            return "a model with no attention"
         if config.d_model % config.query_heads:
             return f"model.attn_heads={config.query_heads}"
-        return obstacle_to_pairs(config)
+        return None
 
     def fit(self, config: ModelConfig) -> Fitted:
         return fit(config, pairs=True)
@@ -46,14 +51,6 @@ class Llama(Format):
 
 
 # Bamba is Llama with Mamba-2 in some layers, and shares the rest of this file.
-
-
-def obstacle_to_pairs(config: ModelConfig) -> str | None:
-    if ATTENTION in config.pattern and config.attn_conv:
-        return f"model.attn_conv={config.attn_conv}"
-    if MLP in config.pattern and config.mlp != "swiglu":
-        return f"model.mlp={config.mlp}"
-    return None
 
 
 def write_pairs(config: ModelConfig) -> dict[str, Any]:

@@ -2,7 +2,11 @@
 
 from typing import Any, ClassVar
 
-from mamba2_megatron.config.model import MAMBA, ModelConfig
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats.kinds import ATTENTION, ATTENTION_SETTINGS, MAMBA, MAMBA_SETTINGS, MLP, MODEL_SETTINGS
+from mamba2_megatron.model.layers.attention import AttentionKind
+from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
+from mamba2_megatron.model.layers.mlp import MlpKind
 from mamba2_megatron.interop.formats.base import Format, Settings
 
 
@@ -10,9 +14,8 @@ class Mamba2(Format):
     class_name, model_type = "Mamba2ForCausalLM", "mamba2"
     embedding, layers, final_norm = "backbone.embeddings", "backbone.layers", "backbone.norm_f"
     aliases: ClassVar = {"backbone.embedding.": "backbone.embeddings."}
-
-    def obstacle(self, config: ModelConfig) -> str | None:
-        return None if set(config.pattern) == {MAMBA} else "attention or MLP layers"
+    kinds = (Mamba2Kind,)
+    any_value = MODEL_SETTINGS | MAMBA_SETTINGS | {"norm_eps"}
 
     def write(self, config: ModelConfig) -> dict[str, Any]:
         # No time_step_limit: 4.x and 5.x cannot read each other's infinity.

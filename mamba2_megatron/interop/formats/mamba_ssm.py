@@ -2,8 +2,12 @@
 
 from typing import Any, ClassVar
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
-from mamba2_megatron.interop.fillers import Fitted, fit
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats.kinds import ATTENTION, ATTENTION_SETTINGS, MAMBA, MAMBA_SETTINGS, MLP, MODEL_SETTINGS
+from mamba2_megatron.model.layers.attention import AttentionKind
+from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
+from mamba2_megatron.model.layers.mlp import MlpKind
+from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.base import Format, Settings, attention_indices, mixers
 
 NORM_EPS = 1e-5  # its configuration has no place for another
@@ -13,18 +17,25 @@ MLP_MULTIPLE = 128  # it rounds the MLP's width up to this
 class MambaSsm(Format):
     class_name, model_type = "MambaLMHeadModel", "mamba_ssm"
     native = False
+    library_name = "mamba-ssm"
     embedding, layers, final_norm = "backbone.embedding", "backbone.layers", "backbone.norm_f"
     modules: ClassVar = Format.modules | {MLP: ("norm2", "mlp")}
     renamed: ClassVar = {MLP: {"in_proj.weight": "fc1.weight", "out_proj.weight": "fc2.weight"}}
+    kinds = Mamba2Kind, AttentionKind, MlpKind
+    any_value = MODEL_SETTINGS | MAMBA_SETTINGS | ATTENTION_SETTINGS
+    any_value |= {"attn_conv", "rotary_fraction", "mlp_width"}
+    only_value: ClassVar = Format.only_value | dict(norm_eps=NORM_EPS, mlp="swiglu")
 
-    def obstacle(self, config: ModelConfig) -> str | None:
-        if config.norm_eps != NORM_EPS:
-            return f"model.norm_eps={config.norm_eps}"
-        if MLP in config.pattern and config.mlp != "swiglu":
-            return f"model.mlp={config.mlp}"
+    def unsupported_shape(self, config: ModelConfig) -> str | None:
         if MLP in config.pattern and config.d_mlp % MLP_MULTIPLE:
             return f"model.mlp_width={config.d_mlp}, which is no multiple of {MLP_MULTIPLE}"
         return None
+
+    def loading_code(self, config: ModelConfig) -> str:
+        return (
+            f"from mamba_ssm import {self.class_name}\n\n"
+            f'model = {self.class_name}.from_pretrained("path/to/this/folder")'
+        )
 
     def fit(self, config: ModelConfig) -> Fitted:
         return fit(config, pairs=MLP in config.pattern)

@@ -2,8 +2,12 @@
 
 from typing import Any, ClassVar
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
-from mamba2_megatron.interop.fillers import Fitted, fit
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats.kinds import ATTENTION, ATTENTION_SETTINGS, MAMBA, MAMBA_SETTINGS, MLP, MODEL_SETTINGS
+from mamba2_megatron.model.layers.attention import AttentionKind
+from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
+from mamba2_megatron.model.layers.mlp import MlpKind
+from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.base import Format, Settings
 
 LETTERS = {
@@ -19,13 +23,15 @@ class NemotronH(Format):
     class_name, model_type = "NemotronHForCausalLM", "nemotron_h"
     embedding, layers, final_norm = "backbone.embeddings", "backbone.layers", "backbone.norm_f"
     aliases: ClassVar = {"model.": "backbone.", "backbone.embedding.": "backbone.embeddings."}
+    kinds = Mamba2Kind, AttentionKind, MlpKind
+    any_value = MODEL_SETTINGS | MAMBA_SETTINGS | ATTENTION_SETTINGS | {"norm_eps", "mlp_width"}
+    only_value: ClassVar = Format.only_value | dict(attn_conv=0, rotary_fraction=0.0, mlp="relu2")
 
-    def obstacle(self, config: ModelConfig) -> str | None:
-        if MLP not in config.pattern or config.mlp != "relu2":
-            return "a model with no squared ReLU"
-        if ATTENTION in config.pattern and (config.rotary_dim or config.attn_conv):
-            return "rotary positions or a convolution in attention"
-        return None
+    def caveats(self, fitted: Fitted) -> list[str]:
+        found = super().caveats(fitted)
+        if not self.least_transformers(fitted.config):
+            found.insert(0, "It needs transformers 5: version 4 has no NemotronH.")
+        return found
 
     def fit(self, config: ModelConfig) -> Fitted:
         return fit(config, attention=True, untied=True)

@@ -1,11 +1,12 @@
 """This package's own model behind transformers' interface, for what no class there can compute."""
 
 from dataclasses import asdict, fields
-from typing import Any, ClassVar
+from typing import Any
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.interop.fillers import Fitted
+from mamba2_megatron.interop.formats.fillers import Fitted
 from mamba2_megatron.interop.formats.base import Format, Settings
+from mamba2_megatron.parallel.param_spec import ParamSpec
 
 MODULE = "modeling_mamba2_megatron"
 # Exports import these two names, so they must stay where they are.
@@ -27,12 +28,33 @@ class Mamba2MegatronForCausalLM(WrapperForCausalLM):
 class Wrapped(Format):
     class_name, model_type = "Mamba2MegatronForCausalLM", "mamba2_megatron"
     native = False
-    embedding, layers, final_norm = "model.embedding", "model.layers", "model.norm_f"
+    embedding = "model.embedding"
     head = "model.lm_head"
-    renamed: ClassVar = {}
 
-    def obstacle(self, config: ModelConfig) -> str | None:
+    def unsupported_reason(self, config: ModelConfig) -> str | None:
+        """It writes every setting, and runs any kind of layer."""
         return None
+
+    def loading_code(self, config: ModelConfig) -> str:
+        plugins = "".join(f"import {name}\n" for name in config.plugins)
+        return (
+            f"{plugins}from transformers import AutoModelForCausalLM\n\n"
+            'model = AutoModelForCausalLM.from_pretrained("path/to/this/folder", '
+            "trust_remote_code=True)"
+        )
+
+    def caveats(self, fitted: Fitted) -> list[str]:
+        return [
+            "No class in transformers computes this model, so the folder wraps mamba2-megatron's "
+            "own. Loading it needs that package and trust_remote_code=True.",
+            *(
+                f"It needs the plugin {name}, which it does not hold. Import that before loading."
+                for name in fitted.config.plugins
+            ),
+        ]
+
+    def _name(self, part: ParamSpec, config: ModelConfig) -> str:
+        return f"model.{part.parameter}"
 
     def fit(self, config: ModelConfig) -> Fitted:
         return Fitted(config, config, list(range(len(config.pattern))))

@@ -6,7 +6,8 @@ A filler is a layer whose weights are all zero. It adds nothing to the residual.
 import math
 from dataclasses import dataclass, replace
 
-from mamba2_megatron.config.model import ATTENTION, MAMBA, MLP, ModelConfig
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def fit(
         attention: there must be an attention layer, as transformers' `generate` takes the
             position of a hybrid from its key-value cache. For the same reason, the first layer
             must be no MLP.
-        untied: the output projection must be a tensor of its own.
+        untied: the LM head must be a tensor of its own.
     """
     layers: list[tuple[str, int | None]] = [(kind, i) for i, kind in enumerate(original.pattern)]
     if attention and original.pattern[0] == MLP:
