@@ -13,8 +13,6 @@ from mamba2_megatron.plugins import provided
 if TYPE_CHECKING:
     from mamba2_megatron.model.kind import LayerKind
 
-MAMBA, ATTENTION, MLP = "M", "*", "-"
-
 
 @dataclass
 class ModelConfig:
@@ -48,10 +46,6 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if isinstance(self.ablation, dict):  # as a checkpoint or an export holds it
             self.ablation = AblationConfig(**self.ablation)
-
-    @property
-    def is_ablated(self) -> bool:
-        return MAMBA in self.pattern and self.ablation != AblationConfig()
 
     @property
     def d_inner(self) -> int:

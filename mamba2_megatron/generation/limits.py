@@ -24,7 +24,7 @@ def require_memory(needed: int, device: torch.device | str, what: str, remedy: s
 def check_kv_cache(
     config: ModelConfig, rows: int, capacity: int, device: torch.device | str, dtype: torch.dtype
 ) -> None:
-    """With the caches of every other kind of layer. A kind that cannot generate is refused here too."""
+    """With the other kinds of cache. A kind of layer that cannot generate is refused here too."""
     like = torch.empty(0, dtype=dtype, device="meta")
     needed = sum(
         config.pattern.count(letter) * _bytes_in(kind.new_cache(rows, capacity, like))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.errors import UserError
-from mamba2_megatron.interop.formats.fillers import Fitted
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.interop.formats.base import Format
+from mamba2_megatron.interop.formats.fillers import Fitted
 from mamba2_megatron.interop.load import empty_model
 from mamba2_megatron.interop.pretrained import Pretrained
 from mamba2_megatron.interop.weight_files import list_tensors
@@ -23,7 +24,9 @@ from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.model.size import param_specs
 
 Read = Callable[[str], Tensor]
-TOKENS, CHUNK = 72, 32  # more than one chunk, for them and for us
+# More than three of our chunks, so that a lost state or a lost attention window shows.
+TOKENS = 400
+THEIR_CHUNK = 32  # small, as their plain PyTorch form takes memory in proportion to it
 TOLERANCE = 1e-3  # of what a layer adds to the residual
 
 
@@ -64,16 +67,16 @@ def check_function(folder: Path, target: Format, fitted: Fitted, read: Read) -> 
 
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(fitted.config.vocab_size, (1, TOKENS), generator=generator)
-    *residuals, logits = _our_outputs(fitted, target.depth(fitted.config), read, tokens)
+    ours = _OurModel(fitted, read, tokens)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would advise installing GPU kernels
     try:
         model = _streaming_model(folder, target)
         for index, layer in enumerate(model.base_model.layers):
-            before, after = residuals[index : index + 2]
-            layer.register_forward_hook(partial(_compare_layer, index, before, after))
+            hook = partial(_compare_layer, ours, index, target.depth(fitted.config))
+            layer.register_forward_hook(hook)
         theirs = model(tokens, use_cache=False).logits
-    except ExportDiffers:
+    except (UserError, TransientError):
         raise
     except Exception as error:  # an old version may fail in any way
         reason = str(error).strip().partition("\n")[0]
@@ -84,31 +87,38 @@ def check_function(folder: Path, target: Format, fitted: Fitted, read: Read) -> 
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+    logits = ours.logits()
     _compare("the logits", theirs, logits, logits.norm())
 
 
-def _our_outputs(fitted: Fitted, depth: int, read: Read, tokens: Tensor) -> list[Tensor]:
-    """The residual before each of their layers and after the last, and then the logits."""
-    model = empty_model(fitted.original, "meta", torch.float32)
+class _OurModel:
+    """Runs a few layers at a time, and reads each one's weights just while it runs."""
+
+    def __init__(self, fitted: Fitted, read: Read, tokens: Tensor) -> None:
+        self._model = empty_model(fitted.original, "meta", torch.float32)
+        self._read = read
+        self._origins = iter(fitted.origins)
+        with self._loaded(self._model.embedding):
+            self.residual = self._model.embed(tokens)
+
+    def advance(self, layers: int) -> None:
+        """Through this many layers of the fitted model, whose fillers do nothing."""
+        for index in islice(self._origins, layers):
+            if index is not None:
+                with self._loaded(self._model.layers[index]):
+                    hidden = self._model.run_layers(self.residual, SequenceContext(), [index])
+                    self.residual = hidden.summed()
+
+    def logits(self) -> Tensor:
+        with self._loaded(self._model.norm_f, self._model.lm_head or self._model.embedding):
+            return self._model.logits(Hidden(self.residual))
 
     @contextmanager
-    def loaded(*modules: nn.Module) -> Iterator[None]:
+    def _loaded(self, *modules: nn.Module) -> Iterator[None]:
         nn.ModuleList(modules).to_empty(device="cpu")
-        model.load_stored(lambda part: read(part.name))
+        self._model.load_stored(lambda part: self._read(part.name))
         yield
         nn.ModuleList(modules).to_empty(device="meta")
-
-    with loaded(model.embedding):
-        # One block: many small ones, left among the freed weights, would keep their memory in use.
-        residuals = model.embed(tokens).repeat(len(fitted.origins) + 1, 1, 1, 1)
-    for place, index in enumerate(fitted.origins):
-        residuals[place + 1] = residuals[place]
-        if index is not None:
-            with loaded(model.layers[index]):
-                hidden = model.run_layers(residuals[place], SequenceContext(), [index])
-                residuals[place + 1] = hidden.summed()
-    with loaded(model.norm_f, model.lm_head or model.embedding):
-        return [*residuals[::depth], model.logits(Hidden(residuals[-1]))]
 
 
 def _streaming_model(folder: Path, target: Format) -> Any:
@@ -116,7 +126,7 @@ def _streaming_model(folder: Path, target: Format) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.chunk_size = config.mamba_chunk_size = CHUNK
+    config.chunk_size = config.mamba_chunk_size = THEIR_CHUNK
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     body, tensors = model.base_model, list_tensors(folder)
@@ -142,9 +152,12 @@ def _streaming_model(folder: Path, target: Format) -> Any:
 
 
 def _compare_layer(
-    index: int, before: Tensor, after: Tensor, layer: nn.Module, inputs: Any, output: Any
+    ours: _OurModel, index: int, depth: int, layer: nn.Module, inputs: Any, output: Any
 ) -> Any:
     """A forward hook, which hands our residual on in place of theirs."""
+    before = ours.residual
+    ours.advance(depth)
+    after = ours.residual
     theirs = output[0] if isinstance(output, tuple) else output
     # The second term allows for rounding the sum, when a layer adds little to a large residual.
     scale = (after - before).norm() + after.norm() / 100

@@ -19,10 +19,11 @@ from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.tokenizer_folder import read_model_settings
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.hub import HUB_NAME
+from mamba2_megatron.interop.in_memory import InMemory
 from mamba2_megatron.interop.pretrained import Pretrained, download
 from mamba2_megatron.model.language_model import LanguageModel
 
-Source = Checkpoint | Pretrained
+Source = Checkpoint | Pretrained | InMemory
 DATA_SETTINGS = ("seq_len", "reset_at_documents", "end_token")
 
 
@@ -57,7 +58,7 @@ def empty_model(
     return model.to_empty(device=device).eval()
 
 
-def open_source(source: str | Path, ranks: RankGroup = ALONE) -> Source:
+def open_source(source: str | Path, ranks: RankGroup = ALONE) -> Checkpoint | Pretrained:
     if is_run_or_checkpoint(source):
         return open_checkpoint(source, ranks)
     path = Path(source).expanduser()
@@ -102,10 +103,10 @@ def context_length(source: Source) -> int:
     return max(stated or 0, seq_len)
 
 
-def find_tokenizer(source: Source, name: str | None = None) -> TokenizerRecord | None:
+def find_tokenizer(source: Source, name: str | Path | None = None) -> TokenizerRecord | None:
     """The tokenizer `name`, or else the one that the model came with, if any."""
     folder = source.tokenizer_folder
-    tokenizer = named_tokenizer(name, folder) if name is not None else saved_tokenizer(folder)
+    tokenizer = named_tokenizer(str(name), folder) if name is not None else saved_tokenizer(folder)
     if tokenizer and tokenizer.vocab_size > source.model_config.vocab_size:
         raise UserError(
             f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, and the model only "

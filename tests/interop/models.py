@@ -1,12 +1,8 @@
 """Small models to convert and to generate from."""
 
-from dataclasses import asdict
-
 import torch
 import torch.nn.functional as F
 
-from mamba2_megatron.checkpoint.manifest import Manifest
-from mamba2_megatron.checkpoint.shards import Piece, write_shard
 from mamba2_megatron import save_model
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.model.language_model import LanguageModel

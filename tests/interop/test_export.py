@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from mamba2_megatron.model.layers.attention import Attention
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,6 +21,7 @@ from mamba2_megatron.interop.export import export
 from mamba2_megatron.interop.formats import Bamba, Mamba2, MambaSsm, Wrapped, format_for_export
 from mamba2_megatron.interop.formats.base import Settings
 from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.layers.attention import Attention
 from tests.interop.models import (
     TEXT,
     assert_same_model,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from mamba2_megatron.model.layers.attention import AttentionKind
 from transformers import AutoModelForCausalLM
 
 from mamba2_megatron import load_model, save_model
@@ -13,6 +12,7 @@ from mamba2_megatron.cli.main import main
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.formats import Bamba, Wrapped, format_for_export
+from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.plugins import import_plugin
 from tests.interop.models import SMALL, assert_same_model, config, random_tokens, scrambled
 

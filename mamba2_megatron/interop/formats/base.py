@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP
-from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
+from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP
+from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_spec import ParamSpec
 

@@ -3,12 +3,16 @@
 from typing import Any, ClassVar
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.interop.formats.kinds import ATTENTION, ATTENTION_SETTINGS, MAMBA, MAMBA_SETTINGS, MLP, MODEL_SETTINGS
-from mamba2_megatron.model.layers.attention import AttentionKind
-from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
-from mamba2_megatron.model.layers.mlp import MlpKind
-from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.base import Format, Settings
+from mamba2_megatron.interop.formats.fillers import Fitted, fit
+from mamba2_megatron.interop.formats.kinds import (
+    ATTENTION,
+    ATTENTION_SETTINGS,
+    MLP,
+    MODEL_SETTINGS,
+)
+from mamba2_megatron.model.layers.attention import AttentionKind
+from mamba2_megatron.model.layers.mlp import MlpKind
 
 
 class Llama(Format):

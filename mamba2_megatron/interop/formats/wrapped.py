@@ -4,8 +4,8 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.interop.formats.fillers import Fitted
 from mamba2_megatron.interop.formats.base import Format, Settings
+from mamba2_megatron.interop.formats.fillers import Fitted
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 MODULE = "modeling_mamba2_megatron"
