@@ -80,7 +80,9 @@ class DataHistory:
 
     @classmethod
     def from_json(cls, segments: list[dict[str, Any]]) -> Self:
-        return cls(tuple(Segment(**s | {"mixture": _mixture(s["mixture"])}) for s in segments))
+        return cls(
+            tuple(Segment(**s | {"mixture": mixture_from_json(s["mixture"])}) for s in segments)
+        )
 
 
 def _same_order(before: Mixture, after: Mixture) -> bool:
@@ -91,7 +93,7 @@ def _same_order(before: Mixture, after: Mixture) -> bool:
     )
 
 
-def _mixture(fields: dict[str, Any]) -> Mixture:
+def mixture_from_json(fields: dict[str, Any]) -> Mixture:
     return Mixture(
         fields["first_sample"],
         tuple(fields["weights"]),

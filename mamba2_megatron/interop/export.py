@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mamba2_megatron.data.mixture import Mixture
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.tokenizer_folder import (
     FIRST_PADDING,
@@ -42,6 +43,7 @@ from mamba2_megatron.interop.weight_files import (
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role
+from mamba2_megatron.training.data_order import final_mixture
 
 logger = logging.getLogger(__name__)
 
@@ -126,6 +128,7 @@ class _Export:
             "format_version": NOTE_VERSION,
             "model": asdict(self.fitted.original),
             "data": {key: data[key] for key in DATA_SETTINGS},
+            "data_mixture": _publishable(final_mixture(self.source)),
             "files": sorted(path.name for path in folder.iterdir()),
         }
         write_json(folder / NOTE, note)
@@ -184,3 +187,14 @@ class _Export:
         if isinstance(self.target, Wrapped):
             return generation | {"use_cache": False}
         return {"use_cache": True} | generation
+
+
+def _publishable(mixture: Mixture | None) -> dict[str, Any] | None:
+    """Without the folders of the token files, since exports are shared."""
+    if mixture is None:
+        return None
+    content = asdict(mixture)
+    for cursor in (*content["cursors"], *content["dropped"]):
+        source = cursor["source"]
+        source.update(prefix=Path(source["prefix"]).name, prefix_from_run_dir=None)
+    return content

@@ -13,7 +13,8 @@ pipeline_tag: text-generation
 
 # Language model exported by mamba2-megatron
 
-{parameters:,} parameters, of width {config.d_model}. The layers are `{config.pattern}`, where {legend}.
+{parameters:,} parameters, of width {config.d_model}. The layers are `{config.pattern}`, where
+{legend}.
 
 ```python
 {loading}

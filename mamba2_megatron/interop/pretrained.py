@@ -21,9 +21,11 @@ from mamba2_megatron.interop.weight_files import (
     list_tensors,
 )
 
-# Beside an export: the model as it was trained, and the files that were written. The weights and
-# config.json alone decide the function, so a reader may ignore a note that it cannot use.
-NOTE, NOTE_VERSION = "mamba2_megatron.json", 1
+# Beside an export: the model as it was trained, its place in the data, and the files that were
+# written. The weights and config.json alone decide the function, so a reader may ignore a note that
+# it cannot use.
+NOTE = "mamba2_megatron.json"
+NOTE_VERSION = 2  # 1 has no place in the data, and no plugins
 
 
 class Pretrained:
@@ -118,7 +120,7 @@ def _architecture(folder: Path) -> tuple[Format, ModelConfig]:
 
 def read_note(folder: Path) -> dict[str, Any]:
     note = read_json(folder / NOTE) if (folder / NOTE).exists() else {}
-    return note if note.get("format_version") == NOTE_VERSION else {}
+    return note if note.get("format_version") in range(1, NOTE_VERSION + 1) else {}
 
 
 def download(name: str) -> Path:

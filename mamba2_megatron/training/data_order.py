@@ -7,12 +7,14 @@ import os
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.rank_group import RankGroup
+from mamba2_megatron.checkpoint.reader import Checkpoint
 from mamba2_megatron.config.data import DataConfig
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.data.history import DataHistory, Segment
+from mamba2_megatron.data.history import DataHistory, Segment, mixture_from_json
 from mamba2_megatron.data.mixture import Mixture
 from mamba2_megatron.data.order import whole_weights
 from mamba2_megatron.data.source import SourceRecord, equal_pairs, match_sources
@@ -48,13 +50,32 @@ def require_same_data(data: TrainingData, ranks: RankGroup) -> None:
             )
 
 
-def new_history(config: Config, data: TrainingData, origin: Manifest | None = None) -> DataHistory:
-    """Of a new run. It goes on in the sources that `origin`, from train.init_from, has read."""
+@runtime_checkable
+class Exported(Protocol):
+    note: dict[str, Any]
+
+
+def final_mixture(source: object) -> Mixture | None:
+    """How far the weights of a checkpoint or of one of our exports have read, if that is known."""
+    if isinstance(source, Checkpoint) and source.manifest.data:
+        return saved_history(source.manifest).current.mixture_after(source.manifest.step)
+    if isinstance(source, Exported) and (saved := source.note.get("data_mixture")):
+        try:
+            return mixture_from_json(saved)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"data_mixture in the export's mamba2_megatron.json is damaged ({error!r}). Export "
+                "it again, or remove that entry to read all data from its start."
+            ) from error
+    return None
+
+
+def new_history(config: Config, data: TrainingData, origin: Mixture | None = None) -> DataHistory:
+    """Of a new run. It goes on in the sources of `origin`, which train.init_from has read."""
     mixture = _wanted_mixture(config, data)
     _refuse_copies(mixture.sources, [])
-    if origin and origin.data:
-        theirs = saved_history(origin).current.mixture_after(origin.step)
-        mixture = replace(theirs.changed_to(mixture), first_sample=0)
+    if origin:
+        mixture = replace(origin.changed_to(mixture), first_sample=0)
         shared = [f"{count:.3g} of {name}" for name, count in mixture.epochs().items() if count]
         if shared:
             logger.info("Going on in the data after that run's epochs: %s.", ", ".join(shared))

@@ -18,7 +18,12 @@ from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.training.changes import check_changes
-from mamba2_megatron.training.data_order import new_history, require_same_data, resumed_history
+from mamba2_megatron.training.data_order import (
+    final_mixture,
+    new_history,
+    require_same_data,
+    resumed_history,
+)
 from mamba2_megatron.training.engine import Engine
 from mamba2_megatron.training.initial import InitialWeights, set_initial_weights
 from mamba2_megatron.training.order_file import write_order
@@ -66,8 +71,7 @@ class TrainState:
     def begin(self, source: InitialWeights | None) -> None:
         """Start a new run, from the seed or from what `train.init_from` names."""
         tokenizer = set_initial_weights(self._engine, source, self._config, self._data.tokenizer)
-        origin = source.manifest if isinstance(source, Checkpoint) else None
-        self.history = new_history(self._config, self._data, origin)
+        self.history = new_history(self._config, self._data, final_mixture(source))
         self._open_writer(tokenizer)
         if self._config.guard.spike_factor:
             self.save()  # so that an early spike has somewhere to roll back to

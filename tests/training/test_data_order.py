@@ -91,6 +91,22 @@ def test_init_from_goes_on_in_the_sources_that_the_runs_share(tmp_path, abc, cap
 
 
 @pytest.mark.slow
+def test_init_from_an_export_goes_on_as_from_its_run(tmp_path, abc):
+    a, b, c = abc
+    base, _ = watch(tmp_path / "base", f"data.train=[{a},{b}]")
+    assert main(["export", str(tmp_path / "base"), str(tmp_path / "hf"), "--no-check"]) == 0
+    assert main(["export", str(tmp_path / "hf"), str(tmp_path / "again"), "--no-check"]) == 0
+    assert str(tmp_path) not in (tmp_path / "again/mamba2_megatron.json").read_text()
+    from_run, from_export = (
+        watch(
+            tmp_path / f"{name}-2", f"data.train=[{c},{a}]", f"train.init_from={tmp_path / name}"
+        )[0]
+        for name in ("base", "again")
+    )
+    assert from_export == from_run and len(set(firsts(base + from_export))) == 160
+
+
+@pytest.mark.slow
 def test_a_rollback_past_a_change_keeps_the_new_mix_and_inspect_shows_the_spike(
     tmp_path, run_dir, capsys
 ):
