@@ -35,8 +35,7 @@ def disagreement(learnt: TokenizerRecord, data: TokenizerRecord) -> str | None:
     if learnt.fingerprint != data.fingerprint:
         clause = f"learnt the tokenizer {learnt.name}, and the data has {data.name}"
         if _same_vocabulary(learnt, data):
-            ends = [tokenizer.full_config["eos_token"] for tokenizer in (learnt, data)]
-            clause += f", which ends documents with {ends[1]} and not {ends[0]}"
+            clause += f", which ends documents with {data.end_text} and not {learnt.end_text}"
         return clause
     if learnt.start_tokens != data.start_tokens:
         theirs, ours = (

@@ -80,9 +80,12 @@ class TokenizerRecord:
         return model.get("unk_id")
 
     @property
+    def end_text(self) -> str:
+        return str(self.backend.id_to_token(self.end_token))
+
+    @property
     def full_config(self) -> dict[str, Any]:
-        end = self.backend.id_to_token(self.end_token)
-        return tokenizer_folder.default_config(end) | self.config
+        return tokenizer_folder.default_config(self.end_text) | self.config
 
     @property
     def full_generation(self) -> dict[str, Any]:
@@ -140,8 +143,8 @@ class TokenizerRecord:
 
     def files(self) -> dict[str, bytes]:
         """The content of a folder that `load_tokenizer` and transformers' `AutoTokenizer` read."""
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "prepared_with": self.name}
-        config |= self.full_config
+        origin = {"tokenizer_class": "PreTrainedTokenizerFast", "prepared_with": self.name}
+        config = origin | self.full_config
         if self.max_positions:
             config[tokenizer_folder.MAX_POSITIONS] = self.max_positions
         return {
@@ -159,7 +162,7 @@ class TokenizerRecord:
         self, config: dict[str, Any], generation: dict[str, Any], max_positions: int | None
     ) -> "TokenizerRecord":
         """A copy with other settings. Its end token remains the EOS, and still ends generation."""
-        end = self.backend.id_to_token(self.end_token)
+        end = self.end_text
         stops = tokenizer_folder.as_list(generation.get("eos_token_id"))
         if self.end_token not in stops:
             stops = [*stops, self.end_token]

@@ -127,6 +127,6 @@ class _Text:
 
     def _is_whole(self, ids: list[int]) -> bool:
         """Not if it ends inside a character, or in fallback bytes, which the next may spoil."""
-        if FALLBACK_BYTE.fullmatch(self._tokenizer.backend.id_to_token(ids[-1])):
+        if FALLBACK_BYTE.fullmatch(self._tokenizer.backend.id_to_token(ids[-1]) or ""):
             return False
         return not self._tokenizer.decode(ids[-4:]).endswith("\ufffd")

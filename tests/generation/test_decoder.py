@@ -125,7 +125,15 @@ def test_on_a_gpu_decoding_equals_the_full_pass(on_gpu, lengths):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("prompts", [[[3, 4, 5]], [[1], [9, 8, 7, 6, 5, 4], [1, 2]]])
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 50, 0.9), Sampling(1.0, 0, 0.9)])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(1.0, 50, 0.9),
+        Sampling(1.0, 0, 0.9),
+        Sampling(1.0, min_p=0.1, repetition_penalty=1.5, suppress_tokens=(7,)),
+    ],
+)
 def test_the_graph_chooses_what_single_launches_do(on_gpu, monkeypatch, prompts, sampling):
     monkeypatch.setattr("mamba2_megatron.generation.stream.DRAWS", 16)
     replayed = generate(on_gpu[0], prompts, 50, sampling)
