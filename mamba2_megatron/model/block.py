@@ -76,7 +76,9 @@ class Block(nn.Module):
         matrices = (part.parameter for part in self.param_specs if part.dtype == "compute")
         self._consumer = next(matrices, "norm.weight").split(".")
 
-    def forward(self, hidden: Hidden, context: SequenceContext) -> Hidden:
+    def forward(self, context: SequenceContext, *fields: Any) -> Hidden:
+        """Takes a `Hidden` unpacked, as torch's backward hooks see only top-level tensors."""
+        hidden = Hidden(*fields)
         if context.decoding is not None and context.decoding.step is not None:
             fused = self.mixer.fused_decode(self.norm, hidden, context.decoding)
             if fused is not None:

@@ -110,7 +110,7 @@ class LanguageModel(nn.Module):
         hidden = Hidden(residual)
         del residual  # so that it is freed once the first layers are done with it
         for index in range(len(self.layers)) if layers is None else layers:
-            hidden = self.layers[index](hidden, context)
+            hidden = self.layers[index](context, *hidden)
         return hidden
 
     def logits(self, hidden: Hidden) -> Tensor:
