@@ -80,9 +80,9 @@ class DataHistory:
 
     @classmethod
     def from_json(cls, segments: list[dict[str, Any]]) -> Self:
-        return cls(
-            tuple(Segment(**s | {"mixture": mixture_from_json(s["mixture"])}) for s in segments)
-        )
+        mixtures = (mixture_from_json(segment["mixture"]) for segment in segments)
+        pairs = zip(segments, mixtures, strict=True)
+        return cls(tuple(replace(Segment(**fields), mixture=mixture) for fields, mixture in pairs))
 
 
 def _same_order(before: Mixture, after: Mixture) -> bool:
@@ -105,4 +105,4 @@ def mixture_from_json(fields: dict[str, Any]) -> Mixture:
 def _cursor(fields: dict[str, Any]) -> Cursor:
     source = SourceRecord(**fields["source"])
     seeds = tuple((since, seed) for since, seed in fields["seeds"])
-    return Cursor(**fields | {"source": source, "seeds": seeds})
+    return replace(Cursor(**fields), source=source, seeds=seeds)
