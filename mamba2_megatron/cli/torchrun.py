@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from tempfile import NamedTemporaryFile
 
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
@@ -16,23 +17,39 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from mamba2_megatron.cli.output import surviving_closed_output, tell
 from mamba2_megatron.runtime.device import CUDA_ADVICE, choose_device, cuda_failure
-from mamba2_megatron.runtime.launch import Exit
-from mamba2_megatron.runtime.signals import hangup_is_ignored, restoring_handlers
+from mamba2_megatron.runtime.launch import STOP_FILE_VARIABLE, Exit
+from mamba2_megatron.runtime.signals import hangup_is_ignored, on_stop_signal, restoring_handlers
 
 # What torchrun logs of an ordinary start or stop, and the loggers that it uses.
 ROUTINE = "Sending process", "failed (exitcode", "\n*****"
 SIGNALLED = "Received %s death signal"
 LOGGERS = "run", "elastic.multiprocessing.api", "elastic.agent.server.api"
 
+WAITING = "\nWaiting for the ranks to finish this step, save and stop."
+
 
 def train_on_this_node(ranks: str, arguments: Sequence[str]) -> int:
     """Run `m2m train ARGUMENTS` on a number of ranks, or on one for each GPU if it is "gpu"."""
-    # Left to itself, torchrun dies on SIGUSR1, and kills a worker that needs over 30 s to save.
-    # Only torch 2.13 and later can be told to wait longer; older ones ignore the variable.
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")
-    signals = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
-    place = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return main([*place, signals, "-m", "mamba2_megatron", "train", *arguments])
+    # Left to itself, torchrun dies on SIGUSR1, and after other signals kills a rank that needs over
+    # 30 s to save. So it is left only SIGQUIT, and the ranks learn of the others through a file.
+    options = ["--standalone", "--local-addr=127.0.0.1", "--signals-to-handle=SIGQUIT"]
+    command = [*options, f"--nproc-per-node={ranks}", "-m", "mamba2_megatron", "train", *arguments]
+    received: list[int] = []
+
+    with NamedTemporaryFile(prefix="m2m-stop-") as stop_file:
+
+        def request_stop(number: int) -> None:
+            received.append(number)
+            stop_file.truncate(1)  # which needs no room on the disk
+            tell(f"{WAITING} Ctrl-\\ quits at once.")
+
+        os.environ[STOP_FILE_VARIABLE] = stop_file.name
+        try:
+            with on_stop_signal(request_stop):
+                status = main(command)
+        finally:
+            del os.environ[STOP_FILE_VARIABLE]
+    return 128 + received[0] if received and status == Exit.INTERRUPTED else status
 
 
 def main(argv: Sequence[str]) -> int:
@@ -67,7 +84,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _is_news(record: logging.LogRecord) -> bool:
     if str(record.msg).startswith(SIGNALLED):
-        tell("\nWaiting for the ranks to finish this step, save and stop.")
+        tell(WAITING)
     return not str(record.msg).startswith((*ROUTINE, SIGNALLED))
 
 

@@ -5,7 +5,11 @@ import signal
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 from typing import Self
+
+# `m2m train --ranks` names an empty file here, and lengthens it to ask its ranks to stop.
+STOP_FILE_VARIABLE = "M2M_STOP_FILE"
 
 
 class Exit(IntEnum):
@@ -43,6 +47,10 @@ class StopRequest:
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def __bool__(self) -> bool:
+        if stop_file := os.environ.get(STOP_FILE_VARIABLE):
+            with suppress(OSError):
+                if Path(stop_file).stat().st_size:
+                    return True
         # By default torchrun dies on SIGUSR1 and leaves its workers running, with the run's lock.
         return self._signalled or self._torchrun not in (None, os.getppid())
 

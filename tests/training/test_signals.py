@@ -48,7 +48,9 @@ def goes_on(process, run_dir):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "status"), [([], 75), (["--ranks=1"], 130)])
-def test_ctrl_c_saves_when_the_reader_of_the_output_has_gone(run_dir, options, status):
+def test_ctrl_c_saves_when_the_reader_of_the_output_has_gone(run_dir, monkeypatch, options, status):
+    # torchrun kills ranks that outlast this. On torch 2.11 it is always 30 s.
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")
     with job(run_dir, *options, stdout=subprocess.PIPE) as process:
         process.stdout.close()  # as when the same Ctrl-C ends `| tee`
         assert goes_on(process, run_dir)
