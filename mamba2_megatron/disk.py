@@ -1,11 +1,7 @@
 """Making what has been written survive a power cut."""
 
-import errno
 import os
 from pathlib import Path
-
-# A full disk, a quota, or a limit on the size of one file.
-NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 def sync(*paths: Path) -> None:

@@ -33,6 +33,11 @@ TRANSIENT_ERRNOS = {
     errno.ENOBUFS,
 }
 
+# A full disk, a quota, or a limit on the size of one file.
+NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+NOT_ALLOWED = {errno.EACCES, errno.EPERM, errno.EROFS}
+BAD_PATH = {errno.ENAMETOOLONG, errno.ELOOP}
+
 # Seconds between the tries of `with_retries`.
 RETRY_WAITS = (0.1, 1.0, 4.0, 15.0)
 

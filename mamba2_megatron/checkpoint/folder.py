@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from mamba2_megatron.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
@@ -61,7 +62,8 @@ class CheckpointFolder:
         """The run's `checkpoint.keep` at its last save."""
         for step in self.steps():
             with suppress(DamagedCheckpoint):
-                return self._settings_at(step)["keep"]
+                read = partial(self._settings_at, step)
+                return with_retries(read, f"read {self.of_step(step)}")["keep"]
         return None
 
     def set_aside_after(self, step: int, reason: str) -> None:

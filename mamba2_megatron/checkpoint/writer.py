@@ -21,8 +21,8 @@ from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.checkpoint.shards import Box, Piece, write_shard
 from mamba2_megatron.config.training import CheckpointConfig
-from mamba2_megatron.disk import NO_SPACE, sync
-from mamba2_megatron.errors import TransientError, UserError, with_retries
+from mamba2_megatron.disk import sync
+from mamba2_megatron.errors import NO_SPACE, TransientError, UserError, with_retries
 
 logger = logging.getLogger(__name__)
 

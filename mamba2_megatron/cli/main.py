@@ -8,7 +8,14 @@ from importlib.metadata import version
 
 from mamba2_megatron.cli import eval, export, generate, inspect, plan, plot, prepare, sweep, train
 from mamba2_megatron.cli.output import start_logging, surviving_closed_output, tell
-from mamba2_megatron.errors import TransientError, UserError, is_transient
+from mamba2_megatron.errors import (
+    BAD_PATH,
+    NO_SPACE,
+    NOT_ALLOWED,
+    TransientError,
+    UserError,
+    is_transient,
+)
 from mamba2_megatron.runtime.launch import Exit, Launch
 from mamba2_megatron.runtime.limits import raise_soft_limits
 
@@ -45,21 +52,27 @@ def _run(command: str, args: argparse.Namespace, unknown: list[str]) -> int:
             sys.stdout.flush()  # the output is this command's result, so losing it is a failure
         return int(status or Exit.DONE)
     except UserError as error:
-        if rank == 0:
-            tell(f"error: {error}")
-        else:
-            # Rank 0 has the same mistake. Exiting first could get it killed before it speaks.
-            time.sleep(10)
-        return Exit.REFUSED
+        return _refuse(error, rank)
     except KeyboardInterrupt:
         return 130
     except (TransientError, OSError) as error:
         if isinstance(error, BrokenPipeError) and (command != "train" or args.show):
             return 141  # as after `| head`. In training it would be a socket's
+        if isinstance(error, OSError) and error.errno in NO_SPACE | NOT_ALLOWED | BAD_PATH:
+            return _refuse(error, rank)
         if not is_transient(error):
             raise
         tell(f"error: {error}")
         return Exit.CRASHED
+
+
+def _refuse(error: Exception, rank: int) -> Exit:
+    if rank == 0:
+        tell(f"error: {error}")
+    else:
+        # Rank 0 has the same mistake. Exiting first could get it killed before it speaks.
+        time.sleep(10)
+    return Exit.REFUSED
 
 
 def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace, list[str]]:

@@ -20,7 +20,7 @@ import sys
 
 from mamba2_megatron.cli.train import plugin_arguments
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.errors import TransientError, UserError
+from mamba2_megatron.errors import UserError
 from mamba2_megatron.runtime.launch import Exit, Launch
 from mamba2_megatron.runtime.signals import on_stop_signal
 
@@ -79,7 +79,7 @@ def _launch_in_turn(commands: dict[str, list[str]]) -> Exit:
     """A run that fails does not stop the others: some ablations are meant to diverge."""
     child: subprocess.Popen | None = None
     stopping = False
-    failed: dict[str, int] = {}
+    failed = []
 
     def stop(number: int) -> None:
         nonlocal stopping
@@ -97,8 +97,7 @@ def _launch_in_turn(commands: dict[str, list[str]]) -> Exit:
                 logger.info("Stopped at %s. The same command goes on from there.", name)
                 return Exit.INTERRUPTED
             if child.returncode:
-                failed[name] = child.returncode
+                failed.append(name)
     if failed:
-        kind = UserError if Exit.REFUSED in failed.values() else TransientError
-        raise kind(f"{len(failed)} of {len(commands)} failed: {', '.join(failed)}. See above.")
+        raise UserError(f"{len(failed)} of {len(commands)} failed: {', '.join(failed)}. See above.")
     return Exit.DONE

@@ -7,13 +7,10 @@ from contextlib import contextmanager
 import torch
 
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.disk import NO_SPACE
-from mamba2_megatron.errors import TransientError, UserError, is_transient
+from mamba2_megatron.errors import NO_SPACE, NOT_ALLOWED, TransientError, UserError, is_transient
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.limits import open_files_advice
 from mamba2_megatron.runtime.preflight import node_name
-
-NOT_ALLOWED = {errno.EACCES, errno.EPERM, errno.EROFS}
 
 # CUDA's context and NCCL's buffers, which torch does not count, stay well below this share.
 MOST_UNCOUNTED_MEMORY = 0.25
@@ -40,7 +37,7 @@ def explained(config: Config, runtime: DistributedRuntime) -> Iterator[None]:
             ) from None
         if error.errno in NOT_ALLOWED:
             raise UserError(
-                f"Cannot use {place}: {error.strerror}. Make it writable. {resume}"
+                f"Cannot use {place}: {error.strerror}. Mend its permissions. {resume}"
             ) from None
         if error.errno == errno.EMFILE:
             raise UserError(f"{error}. {open_files_advice()}") from None

@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -112,3 +113,23 @@ def test_a_wheel_is_pure_and_trains_away_from_the_checkout(tmp_path):
         check=True,
     )
     assert len(rows(tmp_path / "runs/only_here")) == 8
+
+
+LION = f"--plugin={ROOT / 'tests/optim/lion.py'}"
+
+
+@pytest.mark.parametrize(
+    "command", [["sweep", "miniature/*_d32", "--show"], ["plan", "--gpus=1", "--no-data"]]
+)
+def test_a_plugin_is_in_the_command_lines_that_are_printed(capsys, command):
+    assert main([*command, "optim=lion", LION]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if "optim=lion" in line]
+    assert lines
+    assert all(LION in shlex.split(line) for line in lines)
+
+
+@pytest.mark.slow
+def test_a_plugin_reaches_the_ranks(tmp_path):
+    arguments = "--ranks=1", LION, "optim=lion", *SMALL, f"run.dir={tmp_path}"
+    run(sys.executable, ROOT / "train.py", *arguments, check=True)
+    assert len(rows(tmp_path)) == 8

@@ -6,13 +6,17 @@ import os
 import resource
 import shutil
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from mamba2_megatron.checkpoint.reader import Checkpoint
+from mamba2_megatron.cli.main import main
 from mamba2_megatron.hub import HubUnreachable
 from mamba2_megatron.interop import load
+from mamba2_megatron.training.report import Report
 from tests.training import faults
 from tests.training.runs import (
     CPU_ENV,
@@ -20,6 +24,7 @@ from tests.training.runs import (
     assert_same_tensors,
     rows,
     saved_steps,
+    tensors,
     train,
 )
 
@@ -130,14 +135,19 @@ def print_timeouts_of_groups():
             seconds = group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
             os.write(1, f"timeout {seconds:g}\n".encode())
 
-    faults.after_step(1, show)
+    Report.sync = lambda _: show()  # called before the save, with either engine
 
 
-def test_every_group_outlasts_the_step_timeout(run_dir):
-    overrides = "guard.step_timeout=7200", "train.stop_at=1", "parallel.tp=2"
-    output = train(run_dir, *overrides, ranks=4, faults={3: print_timeouts_of_groups})
+@pytest.mark.parametrize(
+    ("layout", "ranks", "groups"), [("parallel.tp=2", 4, 3), ("parallel.engine=deepspeed", 1, 2)]
+)
+def test_every_group_outlasts_the_step_timeout(run_dir, layout, ranks, groups):
+    if "deepspeed" in layout and not find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    overrides = "guard.step_timeout=7200", "train.stop_at=1", layout
+    output = train(run_dir, *overrides, ranks=ranks, faults={0: print_timeouts_of_groups})
     timeouts = [line for line in output.splitlines() if line.startswith("timeout")]
-    assert timeouts == ["timeout 7260"] * 3  # the world, tp and dp
+    assert timeouts == ["timeout 7260"] * groups
 
 
 @pytest.mark.parametrize("folder", [".", "checkpoints"])
@@ -149,10 +159,17 @@ def test_a_read_only_run_folder_is_refused_before_the_first_step(halfway, folder
     assert "step 5" not in output
 
 
+def test_a_run_folder_in_someone_elses_private_folder_gets_one_message(tmp_path):
+    (tmp_path / "private").mkdir(0o000)
+    output = train(tmp_path / "private/run", faults={0: faults.obey_permissions}, expect=2)
+    (tmp_path / "private").chmod(0o700)
+    one_message(output, "Permission denied", "private/run")
+
+
 def test_a_run_folder_that_turns_read_only_ends_the_run_with_one_message(run_dir):
     turn = partial(faults.after_step, 2, os.chmod, run_dir / "metrics.jsonl", 0o444)
     fault = partial(faults.several, faults.obey_permissions, turn)
-    one_message(train(run_dir, faults={0: fault}, expect=2), "metrics.jsonl", "Make it writable")
+    one_message(train(run_dir, faults={0: fault}, expect=2), "metrics.jsonl", "its permissions")
 
 
 def delete(run_dir, and_start_another):
@@ -202,3 +219,21 @@ def test_a_hub_that_cannot_be_reached_is_worth_a_requeue(run_dir):
     options = {"faults": {0: cut_off_the_hub}, "env": CPU_ENV | {"HF_HUB_OFFLINE": 1}}
     output = train(run_dir, "train.init_from=owner/model", expect=1, **options)
     one_message(output, "did not give owner/model")
+
+
+def test_an_export_finishes_while_the_run_goes_on_and_prunes(tmp_path, run_dir, monkeypatch):
+    overrides = "checkpoint.keep=1", "checkpoint.every=1"
+    train(run_dir, *overrides, "train.stop_at=1")
+    expected = tensors(run_dir)["norm_f.weight"]
+    read = Checkpoint.read
+    outputs = []
+
+    def train_on_and_then_read(checkpoint, name):
+        if not outputs:
+            outputs.append(train(run_dir, *overrides, "train.stop_at=3"))
+        return read(checkpoint, name)
+
+    monkeypatch.setattr(Checkpoint, "read", train_on_and_then_read)
+    assert main(["export", str(run_dir), str(tmp_path / "hf"), "--dtype=fp32"]) == 0
+    assert "step_000001 is being read" in outputs[0]
+    assert torch.equal(load.open_source(tmp_path / "hf").read("norm_f.weight"), expected)
