@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mamba2_megatron.model.block import Hidden
 from mamba2_megatron.model.layers import attention
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.tensor import TensorParallel
@@ -26,9 +25,7 @@ def traffic_of_each_block(run):
     found = []
     for block in step.model.layers:
         with traffic.record() as forward:
-            update = block(
-                Hidden(torch.ones(2, 8, 32, requires_grad=True)), SequenceContext()
-            ).update
+            update = block(SequenceContext(), torch.ones(2, 8, 32, requires_grad=True)).update
         with traffic.record() as backward:
             update.backward(torch.ones_like(update))
         found.append((kinds(forward), kinds(backward)))
