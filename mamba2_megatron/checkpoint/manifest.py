@@ -28,6 +28,10 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)  # by path inside the checkpoint
     # The segments of the data's order, as `data.history` stores them. Format 1 has none.
     data_order: list[dict[str, Any]] = field(default_factory=list)
+    # What the learning rate depends on besides `config`, once a run has been made longer.
+    schedule: dict[str, Any] = field(default_factory=dict)
+    phases: list[dict[str, Any]] = field(default_factory=list)  # if there are several
+    parents: list[dict[str, Any]] = field(default_factory=list)  # of a branch, or of a merge
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
@@ -53,9 +57,7 @@ class Manifest:
         for name in map(PurePosixPath, content["files"]):
             if name.is_absolute() or ".." in name.parts:
                 raise DamagedCheckpoint(folder, f"it lists {name}, which lies outside it")
-        if content["format_version"] == 1:
-            content["data_order"] = []
-        return cls(**{key.name: content[key.name] for key in fields(cls)})
+        return cls(**{key.name: content[key.name] for key in fields(cls) if key.name in content})
 
 
 def _sum_line(text: bytes) -> bytes:

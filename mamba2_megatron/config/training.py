@@ -48,7 +48,9 @@ class TrainConfig:
 class OptimConfig:
     name: str = DEFAULT_OPTIMIZER
     lr: float = MISSING  # the peak
-    min_lr: float = MISSING  # where the cosine ends
+    min_lr: float = MISSING  # where the schedule ends
+    schedule: str = "cosine"  # after the warm-up: cosine, linear, or wsd (warmup-stable-decay)
+    decay_share: float = 0.2  # of train.steps, in which wsd falls from its peak
     warmup_share: float = MISSING  # of train.steps
     warmup_steps: int | None = None  # replaces warmup_share
     betas: list[float] = MISSING
@@ -116,6 +118,11 @@ class OptimConfig:
             raise UserError(
                 f"optim.warmup_share is a share of the steps, so at most 1, not "
                 f"{self.warmup_share}. To give a count, set optim.warmup_steps."
+            )
+        _one_of("optim.schedule", self.schedule, "cosine", "linear", "wsd")
+        if not 0 <= self.decay_share <= 1:
+            raise UserError(
+                f"optim.decay_share is a share of the steps, from 0 to 1, not {self.decay_share}."
             )
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"optim.betas must be two numbers in [0, 1), not {self.betas}.")

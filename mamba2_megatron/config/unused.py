@@ -101,8 +101,15 @@ def _unused_by_optimizer(config: Config) -> Iterator[Unused]:
     if optim.min_lr > optim.lr:
         reason = f"it is above the peak, optim.lr={optim.lr:g}"
         yield Unused(["optim.min_lr"], "optim.lr", reason, "lower it")
+    if optim.schedule != "wsd":
+        cause = "optim.schedule"
+        yield Unused(["optim.decay_share"], cause, "only wsd reads it", f"set {cause}=wsd")
+    elif optim.decay_share == 0:
+        cause = "optim.decay_share"
+        yield Unused(["optim.min_lr"], cause, f"{cause}=0 never decays", "raise that")
     if optim.warmup_length(steps) >= steps:
-        yield Unused(["optim.min_lr"], "train.steps", "the warm-up takes all of train.steps")
+        settings = ["optim.min_lr", "optim.schedule", "optim.decay_share"]
+        yield Unused(settings, "train.steps", "the warm-up takes all of train.steps")
     if optim.name != DEFAULT_OPTIMIZER and (kind := optim.kind()).claims_everything:
         unread = [f"optim.{name}" for name in optim.fallback().reads if name not in kind.reads]
         reason = f"optim={optim.name} does not read it"

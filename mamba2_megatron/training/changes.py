@@ -1,6 +1,7 @@
 """Refusing a resume that would quietly turn the run into another one."""
 
 import logging
+import math
 from dataclasses import asdict
 from fractions import Fraction
 from typing import Any
@@ -14,7 +15,7 @@ from mamba2_megatron.data.source import match_sources
 from mamba2_megatron.data.training_data import sources_of
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import param_specs
-from mamba2_megatron.training.schedule import learning_rate
+from mamba2_megatron.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ def check_changes(saved: Manifest, config: Config, data_identity: dict[str, Any]
     }
     allowed = config.run.allow_changes
     refused = [name for name in changes if not is_allowed(name, allowed)]
+    if "train.steps" in refused and Schedule.saved_in(saved).can_extend(saved.step, config):
+        refused.remove("train.steps")
     advice = (
         "To go on with these changes, add\n"
         f"  'run.allow_changes=[{','.join([*allowed, *refused])}]'"
@@ -64,13 +67,23 @@ def check_changes(saved: Manifest, config: Config, data_identity: dict[str, Any]
     for change in changes.values():
         logger.warning("Resuming with a change: %s.", change)
 
-    step, old_optim = saved.step + 1, OptimConfig(**saved.config["optim"])
-    planned = learning_rate(step, saved.config["train"]["steps"], old_optim)
-    actual = learning_rate(step, config.train.steps, config.optim)
-    if actual != planned:
-        logger.warning(
-            "The learning rate jumps at step %d, from %.4g to %.4g.", step, planned, actual
-        )
+    _log_change_of_rate(saved, config)
+
+
+def _log_change_of_rate(saved: Manifest, config: Config) -> None:
+    before, after = Schedule.saved_in(saved), Schedule.resumed(saved, config)
+    step = saved.step + 1
+    if not 1 < step <= after.steps or after.rate(step) == before.rate(step):
+        return
+    if after.rewarmup and after.rewarmup.after_step == saved.step:
+        _, rate, length = after.rewarmup
+        logger.warning("The learning rate warms up again from %.4g, over %d steps.", rate, length)
+    elif not math.isclose(after.rate(saved.step), before.rate(saved.step)):
+        jump = "The learning rate jumps at step %d, from %.4g to %.4g."
+        if after.optim.schedule == "wsd" and after.stable_until < saved.step <= before.stable_until:
+            share = 1 - saved.step / after.steps
+            jump += f" To begin the decay here, set optim.decay_share={share:.9g}."
+        logger.warning(jump, step, before.rate(step), after.rate(step))
 
 
 def is_allowed(name: str, allowed: list[str]) -> bool:

@@ -28,6 +28,7 @@ from mamba2_megatron.training.engine import Engine
 from mamba2_megatron.training.initial import InitialWeights, set_initial_weights
 from mamba2_megatron.training.order_file import write_order
 from mamba2_megatron.training.progress import Progress
+from mamba2_megatron.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class TrainState:
         self, config: Config, ranks: RankGroup, data: TrainingData, engine: Engine
     ) -> None:
         self.progress = Progress()
+        self.schedule = Schedule.planned(config.optim, config.train.steps)
         self._config = config
         self._ranks = ranks
         self._data = data
@@ -124,6 +126,7 @@ class TrainState:
                 data=self._data.identity(),
                 state=asdict(self.progress),
                 data_order=self.history.to_json(),
+                schedule=self.schedule.to_json(),
             )
             self._writer.save(manifest, self._engine.tensors())
             self._saved_at = time.monotonic()
@@ -158,6 +161,7 @@ class TrainState:
         self.progress = Progress(**checkpoint.manifest.state)
         self.progress.samples = segment.samples_of(self.progress.step + 1).start
         self.progress.rollbacks = segment.rollbacks
+        self.schedule = Schedule.resumed(checkpoint.manifest, self._config)
         self._engine.restore(checkpoint, self.progress.updates)
         self._ranks.gather("loaded", None)  # nothing moves while a rank may still be reading
         if self._ranks.rank == 0:

@@ -16,7 +16,6 @@ from mamba2_megatron.training.engine import Engine
 from mamba2_megatron.training.metrics import Row
 from mamba2_megatron.training.profiling import trace
 from mamba2_megatron.training.report import Report
-from mamba2_megatron.training.schedule import learning_rate
 from mamba2_megatron.training.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -71,7 +70,7 @@ class Trainer:
     def _take_step(self) -> Row:
         config, progress = self.config, self.state.progress
         step = progress.step + 1
-        lr = learning_rate(step, config.train.steps, config.optim)
+        lr = self.state.schedule.rate(step)
         traced = step in config.run.profile_steps and self.runtime.rank == 0
         with trace(Path(config.run.dir), step) if traced else nullcontext():
             batch = self.batches.at(self.state.history.current, step)
@@ -82,7 +81,8 @@ class Trainer:
         )
         row = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
         row |= {"samples": progress.samples, "tokens": progress.tokens}
-        return row | {"skipped": result.skipped, "rollbacks": progress.rollbacks}
+        row |= {"skipped": result.skipped, "rollbacks": progress.rollbacks}
+        return row | result.statistics
 
     def _outcome(self) -> Exit:
         config, step = self.config, self.state.progress.step
