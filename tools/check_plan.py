@@ -3,7 +3,7 @@
     python tools/check_plan.py --output check.json
     python tools/check_plan.py --cases fitting --output fitting.json
 
-The constants in planning/hardware.py were never fitted to the held-out cases, and must not be.
+The constants in estimation/hardware.py were never fitted to the held-out cases, and must not be.
 The exit status is 1 if an estimate is out of bounds.
 """
 
@@ -20,11 +20,11 @@ from simulate_rank import random_batch, simulate
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.planning.hardware import CARDS, GIB, Cluster
-from mamba2_megatron.planning.memory import memory_by_rank
+from mamba2_megatron.estimation.hardware import CARDS, GIB, Cluster
+from mamba2_megatron.estimation.memory import memory_by_rank
+from mamba2_megatron.estimation.timeline import time_by_rank
+from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.planning.plan import typical_length
-from mamba2_megatron.planning.timeline import time_by_rank
-from mamba2_megatron.planning.workload import Workload
 
 BOUNDS = {"peak_allocated_gib": 0.10, "peak_reserved_gib": 0.10, "compute_s": 0.15}
 

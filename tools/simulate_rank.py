@@ -25,13 +25,16 @@ from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import flops_per_token
 from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.training.choices import card_of, settle
 from mamba2_megatron.training.step import TrainStep
 
 DOCUMENT_LENGTH = 1000  # on average, with data.reset_at_documents
 
 
 def simulate(config: Config, gpus: int, rank: int, repeats: int) -> dict[str, Any]:
-    config = config.for_ranks(gpus)
+    config.check(gpus)
+    card = card_of(torch.device("cuda:0")) if torch.cuda.is_available() else None
+    config = settle(config, gpus, card)
     if not 0 <= rank < gpus:
         raise UserError(f"--rank must be from 0 to {gpus - 1}, not {rank}.")
     with as_rank(rank, gpus):
@@ -129,7 +132,8 @@ def main(arguments: list[str] | None = None) -> None:
     if args.repeats < 1 or args.gpus < 1:
         parser.error("--gpus and --repeats must be 1 or more")
 
-    config = load_config(args.overrides).for_ranks(args.gpus)
+    config = load_config(args.overrides)
+    config.check(args.gpus)
     report = {"overrides": args.overrides, **simulate(config, args.gpus, args.rank, args.repeats)}
     if args.compare_cp:
         plain = simulate(without_cp(config), args.gpus, args.rank, args.repeats)

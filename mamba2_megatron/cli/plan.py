@@ -15,7 +15,7 @@ from functools import partial
 from mamba2_megatron.cli.options import positive
 from mamba2_megatron.cli.train import add_settings, load_settings, settings_arguments
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.planning.hardware import CARDS, Cluster
+from mamba2_megatron.estimation.hardware import CARDS, Cluster
 
 MOST_GPUS = 2**17
 

@@ -93,7 +93,8 @@ def run(args: argparse.Namespace) -> int:
         return train_on_this_node(args.ranks, settings_arguments(args))
     stop = StopRequest()
     with on_stop_signal(stop.note):  # before the slow imports, which a signal would otherwise kill
-        config = _with_promised_keep(config.for_ranks(launch.size), args.overrides)
+        config.check(launch.size)
+        config = _with_promised_keep(config, args.overrides)
 
         from mamba2_megatron.interop.load import open_source
         from mamba2_megatron.training.start import train

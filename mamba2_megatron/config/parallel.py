@@ -35,8 +35,8 @@ class ParallelConfig:
     interleave: int = 1  # virtual pipeline stages on each rank; 1 is the plain 1F1B schedule
     # HSDP: shard the weights within each run of this many ranks (a node), and replicate across.
     shard_within: int | None = None
-    # Gather weights and reduce gradients once a step, not once a micro-batch. By default, when
-    # that takes under a third of the device's memory.
+    # Gather weights and reduce gradients once a step, not once a micro-batch. By default, unless
+    # the GPU's memory is better spent otherwise.
     keep_gathered: bool | None = None
     engine: str = "torch"  # what shards the weights and the optimizer: torch or deepspeed
     zero_stage: int | None = None  # DeepSpeed's: 1, 2 or 3, and by default 2

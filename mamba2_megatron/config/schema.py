@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib.util import find_spec
-from typing import Self
+from typing import NamedTuple, Self
 
 import yaml
 
@@ -20,9 +20,26 @@ from mamba2_megatron.config.training import (
 )
 from mamba2_megatron.errors import UserError
 
-# The default micro-batch keeps tokens x width x layers on a rank below this. At about 24 bytes of
-# activations for each, that is 12 GB, which leaves an 80 GB card room for the optimizer.
-ACTIVATION_BUDGET = 500_000_000
+# On a CPU, the default micro-batch keeps tokens x width x layers on a rank below this.
+CPU_ACTIVATION_BUDGET = 500_000_000
+
+
+class Choices(NamedTuple):
+    """The settings that trade memory for speed. None and "auto" leave them open."""
+
+    micro_batch: int | None = None
+    recompute: str = "auto"
+    keep_gathered: bool | None = None
+
+    @classmethod
+    def of(cls, config: "Config") -> Self:
+        return cls(config.train.micro_batch, config.train.recompute, config.parallel.keep_gathered)
+
+    def __str__(self) -> str:
+        text = f"train.micro_batch={self.micro_batch} train.recompute={self.recompute}"
+        if self.keep_gathered is None:
+            return text
+        return f"{text} parallel.keep_gathered={str(self.keep_gathered).lower()}"
 
 
 @dataclass
@@ -53,17 +70,23 @@ class Config:
         model = self.model.with_plugins(plugins)
         return replace(self, model=model, optim=self.optim.with_plugins(plugins))
 
-    def for_ranks(self, world_size: int) -> Self:
-        """These settings, checked for a job of `world_size` ranks, with the micro-batch chosen."""
+    def with_choices(self, choices: Choices) -> Self:
+        train = replace(self.train, micro_batch=choices.micro_batch, recompute=choices.recompute)
+        parallel = replace(self.parallel, keep_gathered=choices.keep_gathered)
+        return replace(self, train=train, parallel=parallel)
+
+    def check(self, world_size: int) -> None:
+        """Refuse settings that a job of `world_size` ranks could not run."""
         self._check()
-        train = self.train
-        job = Job(
-            self.model, world_size, self.data.seq_len, train.global_batch, train.micro_batch or 1
-        )
-        check_layout(job, self.parallel)
+        check_layout(self._job(world_size), self.parallel)
         self.optim.check_layout(self.parallel, world_size)
-        micro_batch = train.micro_batch or self._largest_micro_batch(job)
-        return replace(self, train=replace(train, micro_batch=micro_batch))
+
+    def for_ranks(self, world_size: int) -> Self:
+        """These settings, checked, and with the choices of a CPU. `settle` makes a GPU's."""
+        self.check(world_size)
+        micro_batch = self.train.micro_batch or self._cpu_micro_batch(self._job(world_size))
+        recompute = "none" if self.train.recompute == "auto" else self.train.recompute
+        return self.with_choices(Choices(micro_batch, recompute, self.parallel.keep_gathered))
 
     def for_device(self, device_type: str) -> Self:
         """These settings, with the precision chosen."""
@@ -95,14 +118,18 @@ class Config:
         if self.run.wandb.project and not find_spec("wandb"):
             raise UserError("run.wandb.project needs the wandb package: pip install wandb")
 
-    def _largest_micro_batch(self, job: Job) -> int:
+    def _job(self, world_size: int) -> Job:
+        micro_batch = self.train.micro_batch or 1
+        return Job(self.model, world_size, self.data.seq_len, self.train.global_batch, micro_batch)
+
+    def _cpu_micro_batch(self, job: Job) -> int:
         model, layout = self.model, self.parallel
         # Pipelining saves nothing here: the first stage holds a micro-batch for every stage.
         per_sequence = job.seq_len * model.d_model * len(model.pattern) / (layout.tp * layout.cp)
         share = job.global_batch // layout.dp(job.world_size)
         # A pipeline idles for pp - 1 micro-batches in each step, so it needs many.
         most = share if layout.pp == 1 else share // (4 * layout.pp)
-        largest = min(most, int(ACTIVATION_BUDGET / per_sequence))
+        largest = min(most, int(CPU_ACTIVATION_BUDGET / per_sequence))
         sizes = (n for n in range(largest, 0, -1) if share % n == 0)
         return next(
             (n for n in sizes if not replace(job, micro_batch=n).unsupported_reason(layout)), 1

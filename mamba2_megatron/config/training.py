@@ -24,9 +24,9 @@ class TrainConfig:
     steps: int = MISSING  # the schedule's length
     stop_at: int | None = None  # save and stop after this step, leaving the schedule as it is
     global_batch: int = MISSING  # sequences in a step
-    micro_batch: int | None = None  # sequences in a forward pass; by default from the model's size
+    micro_batch: int | None = None  # sequences in a forward pass; by default the fastest that fits
     precision: str = "auto"  # bf16 on a GPU, fp32 on a CPU
-    recompute: str = "none"
+    recompute: str = "auto"  # on a GPU, the fastest that fits; none on a CPU
     cuda_graphs: bool = True  # replay the passes without Python
     seed: int = 0
     deterministic: bool = False  # attention on a GPU needs it to repeat bit for bit
@@ -41,7 +41,7 @@ class TrainConfig:
         if self.seed >= 2**32:
             raise UserError(f"train.seed must be below 2**32, not {self.seed}.")
         _one_of("train.precision", self.precision, "auto", "fp32", "bf16", "fp8")
-        _one_of("train.recompute", self.recompute, "none", "selective", "full")
+        _one_of("train.recompute", self.recompute, "auto", "none", "selective", "full")
 
 
 @dataclass

@@ -16,17 +16,11 @@ Either way the next layer's gather, and the last layer's reduction, overlap with
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from mamba2_megatron.parallel.param_group import ParamGroup
 from mamba2_megatron.parallel.weights import Weights
-
-
-def may_keep_gathered(needed: float, memory: float) -> bool:
-    """The default, given the bytes of a rank's working copies and their gradients."""
-    return 3 * needed < memory
 
 
 class _Root(nn.Module):
@@ -53,7 +47,7 @@ class ShardedWeights(Weights):
         fully_shard(self._root, mesh=self.mesh.fsdp)
         self._root.to_empty(device=self.device)
 
-        self.keep_gathered = self._should_keep_gathered()
+        self.keep_gathered = self.mesh.config.keep_gathered in (None, True)
         if not self.keep_gathered:
             first_of_kind: dict[object, ParamGroup] = {}
             for group in self.layers.values():
@@ -61,18 +55,6 @@ class ShardedWeights(Weights):
         # FSDP reduces the `.grad` of these.
         self._gathered_masters: dict[ParamGroup, list[nn.Parameter]] = {}
         self._arriving: dict[ParamGroup, Any] = {}  # gathers under way
-
-    def _should_keep_gathered(self) -> bool:
-        if self.mesh.config.keep_gathered is not None:
-            return self.mesh.config.keep_gathered
-        if self.device.type != "cuda":
-            return True
-        copies = (copy for group in self.groups for copy, _ in group.copies)
-        needed = sum(copy.nbytes + 4 * copy.numel() for copy in copies)
-        fits = may_keep_gathered(needed, torch.cuda.get_device_properties(self.device).total_memory)
-        agreed = torch.tensor(int(fits), device=self.device)
-        dist.all_reduce(agreed, dist.ReduceOp.MIN)  # the cards may differ
-        return bool(agreed)
 
     def begin(self, micro_batches: int) -> None:
         self._step = self._root(None)

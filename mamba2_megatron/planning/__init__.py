@@ -1,10 +1,1 @@
-"""What a run would cost, worked out from its settings alone.
-
-`workload` says what each rank holds. From that, `activations` and `memory` count bytes on the GPU,
-`traffic` counts bytes on the wire, and `passes` and `timeline` count seconds, with the rates in
-`hardware`. `search` compares layouts, and `report` puts it all in words.
-"""
-
-# The model's two ends count as two more kinds of layer, beside the letters of its pattern.
-EMBEDDING, HEAD = "embedding", "head"
-ENDS = EMBEDDING, HEAD
+"""`m2m plan`: `search` compares layouts by their estimates, and `report` puts it in words."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.planning.estimate import Estimate
+from mamba2_megatron.estimation.estimate import Estimate
 
 
 def launch_command(arguments: Sequence[str], given: Config, estimate: Estimate) -> str:

@@ -1,21 +1,20 @@
 """A run's plan: its checks, its size, the estimate for its own layout, and the alternatives."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from mamba2_megatron.checkpoint.folder import CheckpointFolder
-from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint, Manifest
+from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.planning.estimate import Estimate, unsupported_on_gpu
-from mamba2_megatron.planning.hardware import GIB, Cluster
+from mamba2_megatron.estimation.estimate import Estimate, unsupported_on_gpu
+from mamba2_megatron.estimation.hardware import GIB, Cluster, card_named
 from mamba2_megatron.planning.search import Search
 from mamba2_megatron.training.changes import check_changes
+from mamba2_megatron.training.choices import RecordedRun, newest_manifest, settle
 from mamba2_megatron.training.data_order import resumed_history
 
 SAMPLED_TOKENS = 2**18  # from which the length of documents is judged
@@ -41,14 +40,16 @@ class Plan:
 def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = True) -> Plan:
     """A mistake that no layout could mend raises a `UserError`. Nothing is written."""
     plain = replace(config.train, micro_batch=None)
-    replace(config, parallel=ParallelConfig(), train=plain).for_ranks(1)  # checks all the rest
+    replace(config, parallel=ParallelConfig(), train=plain).check(1)  # all but the layout
     config = config.for_device("cuda")
     epochs, steps_done, document_length = None, 0, None
+    recorded = None
     if open_data:
         data = _open(config)
         epochs = data.epochs(config.train.steps * config.train.global_batch)
         if saved := _saved_run(config, data):
             steps_done = saved.step
+            recorded = RecordedRun.of(saved)
             segment = resumed_history(config, data, saved).current
             epochs = segment.mixture_after(config.train.steps).epochs()
         if config.data.reset_at_documents:
@@ -56,7 +57,7 @@ def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = Tru
             document_length = typical_length(batch.documents)
 
     search = Search(config, gpus, cluster, document_length)
-    given, problem = _as_given(config, gpus, search)
+    given, problem = _as_given(config, gpus, cluster, recorded, search)
     without_cost = search.without_cost()
     layouts = [] if without_cost else search.best_layouts()
     return Plan(config, gpus, cluster, epochs, steps_done, given, problem, layouts, without_cost)
@@ -78,23 +79,24 @@ def _open(config: Config) -> TrainingData:
 
 def _saved_run(config: Config, data: TrainingData) -> Manifest | None:
     """Refuses a folder that holds a different run, as the trainer would."""
-    folder = CheckpointFolder(Path(config.run.dir))
-    for step in folder.steps():
-        with suppress(DamagedCheckpoint):  # the trainer too goes back to an older one
-            saved = Manifest.read(folder.of_step(step))
-            check_changes(saved, config, data.identity())
-            return saved
-    return None
+    if saved := newest_manifest(Path(config.run.dir)):
+        check_changes(saved, config, data.identity())
+    return saved
 
 
-def _as_given(config: Config, gpus: int, search: Search) -> tuple[Estimate | None, str | None]:
+def _as_given(
+    config: Config, gpus: int, cluster: Cluster, recorded: RecordedRun | None, search: Search
+) -> tuple[Estimate | None, str | None]:
+    # The trainer knows the card's name and its memory, and nothing of the links.
+    card = card_named(cluster.card.device_name, cluster.card.memory_gib)
     try:
-        work = search.workload(config.for_ranks(gpus))
+        config.check(gpus)
+        work = search.workload(settle(config, gpus, card, recorded))
     except UserError as error:
         return None, str(error)
     if reason := unsupported_on_gpu(work):
         return None, reason
-    if config.parallel.engine != "torch" or search.without_cost():
+    if work.is_rough:
         return None, None
     estimate = Estimate.of(work)
     if estimate.memory_share <= 1:

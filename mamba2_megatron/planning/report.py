@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from mamba2_megatron.estimation import hardware
+from mamba2_megatron.estimation.estimate import Estimate
+from mamba2_megatron.estimation.hardware import GIB
+from mamba2_megatron.estimation.traffic import Network
 from mamba2_megatron.model.size import flops_per_token, parameter_count
-from mamba2_megatron.planning import hardware
-from mamba2_megatron.planning.estimate import Estimate
-from mamba2_megatron.planning.hardware import GIB
 from mamba2_megatron.planning.plan import Plan
-from mamba2_megatron.planning.search import USABLE_MEMORY
-from mamba2_megatron.planning.traffic import Network
 
 Command = Callable[[Estimate], str]  # that would start the run on a layout
 
@@ -112,15 +111,17 @@ def _given(plan: Plan, estimate: Estimate) -> Iterator[str]:
     yield (
         f"As given: dp {work.dp}, tp {layout.tp}{' with sp' * work.sp}, cp {layout.cp}, "
         f"pp {layout.pp}, {work.micro_batches} micro-batch(es) of {work.micro_batch}, "
-        f"recompute {work.recompute}"
+        f"recompute {work.recompute}{'' if work.keep_gathered else ', keep_gathered=false'}"
     )
     yield f"  {_round(speed)} tokens/s, at an MFU of {_mfu(estimate):.0%}"
     yield f"  {_round(hours)} hours, or {_round(hours * plan.gpus)} GPU-hours"
 
 
 def _memory(estimate: Estimate) -> Iterator[str]:
-    memory, share = estimate.memory, estimate.memory_share
-    verdict = "fits" if share <= USABLE_MEMORY else "may just fit" if share <= 1 else "does not fit"
+    memory = estimate.memory
+    verdict = "may just fit" if estimate.memory_share <= 1 else "does not fit"
+    if memory.total <= estimate.work.cluster.card.usable_bytes:
+        verdict = "fits"
     yield f"Memory per GPU: {memory.total / GIB:.1f} GiB, which {verdict}"
     parts = {
         "master weights and optimizer": memory.state,
@@ -197,7 +198,9 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def _assumptions(plan: Plan) -> Iterator[str]:
     cluster, fitted = plan.cluster, hardware.FITTED_CARD
     yield "Times are estimates, and leave out start-up, validation and saving."
-    if cluster.card.name != fitted.name:
+    if not cluster.card.device_name:
+        yield f"An unlisted card is given the speed of an {fitted.name}, so trust only the memory."
+    elif cluster.card.name != fitted.name:
         yield f"Compute is scaled from an {fitted.name} by the data sheets."
     if plan.config.train.precision == "fp32":
         yield "No rate was fitted in fp32, so expect it to be slower than this."

@@ -53,7 +53,9 @@ def _out_of_memory(error: Exception, config: Config, device: torch.device) -> Ex
                 f"{device} on {node_name()} ran out of memory, and other processes seem to hold "
                 f"{uncounted / 2**30:.0f} GiB of it. End them, or use another GPU.\n{error}"
             )
+    given = config.train.micro_batch
+    size = f"train.micro_batch={given}" if given else "the automatic train.micro_batch"
     return UserError(
-        f"The GPU ran out of memory at train.micro_batch={config.train.micro_batch}. Lower it, "
+        f"The GPU ran out of memory at {size}. Lower it, "
         f"set train.recompute=selective or full, or use more GPUs.\n{error}"
     )

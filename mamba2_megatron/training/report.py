@@ -11,7 +11,7 @@ from typing import Self
 import torch
 
 from mamba2_megatron.config.cards import peak_tflops_of
-from mamba2_megatron.config.schema import Config
+from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.errors import with_retries
 from mamba2_megatron.model.size import flops_per_token, parameter_count
 from mamba2_megatron.runtime.distributed import DistributedRuntime
@@ -66,6 +66,7 @@ class Report:
             f"(dp {layout.dp(runtime.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}){zero}",
             f"Steps:  {train.steps:,} of {train.global_batch} x {config.data.seq_len} tokens, "
             f"in micro-batches of {train.micro_batch}, at a peak rate of {config.optim.lr:g}",
+            *([f"Memory: {Choices.of(config)}"] if runtime.device.type == "cuda" else []),
             "Epochs: " + ", ".join(f"{count:.3g} of {name}" for name, count in epochs.items()),
         ]
         logger.info("\n".join(lines))

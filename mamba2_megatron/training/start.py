@@ -17,6 +17,7 @@ from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.batches import Batches
+from mamba2_megatron.training.choices import recorded_run, settle, smallest_card
 from mamba2_megatron.training.data_order import open_training_data
 from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.failures import explained
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 def train(
     config: Config, launch: Launch, stop: StopRequest, open_initial: OpenInitialWeights | None
 ) -> Exit:
-    """Train or resume. `config` comes from `Config.for_ranks`."""
+    """Train or resume. `config` has passed `Config.check`."""
     with (
         ExitStack() as lock,
         DistributedRuntime(launch, config.guard) as runtime,
@@ -72,6 +73,8 @@ def _train(
     if config.train.deterministic:  # after the check, whose references need not be
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    card = smallest_card(runtime)
+    config = settle(config, runtime.size, card, recorded_run(config, runtime) if card else None)
     mesh = Mesh(config.parallel, runtime.device.type)
     runtime.set_group_timeouts()
     engine = _build_engine(config, runtime, mesh)

@@ -4,8 +4,8 @@ from copy import deepcopy
 from functools import cache
 
 from mamba2_megatron.config.load import load_config
-from mamba2_megatron.planning.hardware import Cluster
-from mamba2_megatron.planning.workload import Workload
+from mamba2_megatron.estimation.hardware import Cluster
+from mamba2_megatron.estimation.workload import Workload
 
 SMALL = (
     "pattern=M-M*M- d_model=256 vocab_size=1024 d_state=128 head_dim=64 attn_head_dim=32 "

@@ -13,11 +13,12 @@ import torch
 from mamba2_megatron.cli.main import main
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.estimation.choice import SAME_SPEED
+from mamba2_megatron.estimation.estimate import Estimate
+from mamba2_megatron.estimation.hardware import GIB, Cluster
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.planning.estimate import Estimate
-from mamba2_megatron.planning.hardware import GIB, Cluster
 from mamba2_megatron.planning.plan import typical_length
-from mamba2_megatron.planning.search import SAME_SPEED, USABLE_MEMORY, Search
+from mamba2_megatron.planning.search import Search
 from tests.planning.jobs import workload
 from tests.training.runs import ROOT
 
@@ -129,7 +130,7 @@ def test_the_search_finds_what_trying_everything_finds():
                 )
             except UserError:
                 continue
-            if (estimate := Estimate.of(work)).memory_share <= USABLE_MEMORY:
+            if (estimate := Estimate.of(work)).memory_share <= 0.95:
                 best = fastest.get((tp, cp, pp), estimate.time.total)
                 fastest[tp, cp, pp] = min(best, estimate.time.total)
 
@@ -141,10 +142,12 @@ def test_the_search_finds_what_trying_everything_finds():
 
 
 def test_a_smaller_card_gets_layouts_that_fit_it(plan):
-    found = plan("--gpus 4 --memory 16 --no-data --json model=mamba2_2_7b", status=2)
+    found = plan(
+        "--gpus 4 --memory 20 --no-data --json model=mamba2_2_7b train.recompute=none", status=2
+    )
     assert "do not fit" in found["problem"]
-    assert found["given"]["memory_bytes"]["total"] > 16 * GIB
-    assert max(layout["memory_bytes"]["total"] for layout in found["layouts"]) < 16 * GIB
+    assert found["given"]["memory_bytes"]["total"] > 20 * GIB
+    assert max(layout["memory_bytes"]["total"] for layout in found["layouts"]) < 20 * GIB
 
 
 def test_the_report_names_its_assumptions(plan):

@@ -7,9 +7,9 @@ import random
 
 import pytest
 
-from mamba2_megatron.planning import hardware
-from mamba2_megatron.planning.activations import activations
-from mamba2_megatron.planning.memory import memory_by_rank
+from mamba2_megatron.estimation import hardware
+from mamba2_megatron.estimation.activations import activations
+from mamba2_megatron.estimation.memory import memory_by_rank
 from tests.planning.dry_gpu import saved_by_second_layer, watch_step
 from tests.planning.jobs import workload
 

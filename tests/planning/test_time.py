@@ -6,12 +6,12 @@ from functools import cache
 
 import pytest
 
+from mamba2_megatron.estimation import hardware
+from mamba2_megatron.estimation.estimate import Estimate
+from mamba2_megatron.estimation.hardware import CARDS, Cluster
+from mamba2_megatron.estimation.passes import layer_passes
+from mamba2_megatron.estimation.timeline import time_by_rank
 from mamba2_megatron.model.layers import attention
-from mamba2_megatron.planning import hardware
-from mamba2_megatron.planning.estimate import Estimate
-from mamba2_megatron.planning.hardware import CARDS, Cluster
-from mamba2_megatron.planning.passes import layer_passes
-from mamba2_megatron.planning.timeline import time_by_rank
 from tests.planning.dry_gpu import watch_step
 from tests.planning.jobs import workload
 

@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 import torch.distributed as dist
 
+from mamba2_megatron.estimation import hardware
+from mamba2_megatron.estimation.hardware import Cluster
+from mamba2_megatron.estimation.traffic import Network, bytes_sent
 from mamba2_megatron.model.cost import Collective, Transfer
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.planning import hardware
-from mamba2_megatron.planning.hardware import Cluster
-from mamba2_megatron.planning.traffic import Network, bytes_sent
 from tests.parallel import traffic
 from tests.planning.dry_gpu import batch, build
 from tests.planning.jobs import workload

@@ -11,10 +11,10 @@ import torch
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.estimation.hardware import Cluster
 from mamba2_megatron.generation.stream import generate
 from mamba2_megatron.model.kind import Supports
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.planning.hardware import Cluster
 from mamba2_megatron.planning.plan import make_plan
 from tests.parallel.jobs import Run
 from tests.plugins.mixture import MixtureKind

@@ -1,13 +1,13 @@
 """A rank's memory at the fullest moment of a step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
+from mamba2_megatron.estimation.activations import Activations, activations
+from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32
-from mamba2_megatron.planning import EMBEDDING, HEAD, hardware
-from mamba2_megatron.planning.activations import Activations, activations
-from mamba2_megatron.planning.workload import Rank, Workload
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,24 @@ class _Moment(NamedTuple):
 
 def memory_by_rank(work: Workload) -> list[Memory]:
     by_kind = activations(work)
-    return [_memory(work, rank, by_kind) for rank in work.ranks]
+    by_rank = [_memory(work, rank, by_kind) for rank in work.ranks]
+    return by_rank if work.layout.engine == "torch" else [_under_zero(work, *by_rank)]
+
+
+def _under_zero(work: Workload, ours: Memory) -> Memory:
+    """Roughly: the same activations, and the weights as DeepSpeed's stages divide them."""
+    held, stage = work.ranks[0].held, work.layout.zero
+    whole = held.blocks + held.ends + held.small
+    # The update reads a copy of the shard's gradients.
+    state = 0 if work.layout.offload_optimizer else ours.state + FP32 * held.shard
+    in_passing = (work.itemsize + 2 * FP32) * max(held.largest_end, held.largest_block)
+    return replace(
+        ours,
+        state=state,
+        working_copies=work.itemsize * (held.shard if stage == 3 else whole),
+        gradients=(work.itemsize + FP32) * (whole if stage == 1 else held.shard) + in_passing,
+        idle=ours.idle + (hardware.ZERO_3_LIVE_BYTES if stage == 3 else 0),
+    )
 
 
 def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memory:

@@ -3,12 +3,16 @@
 Sizes are in bytes, and times in seconds.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mamba2_megatron.config.cards import PEAK_TFLOPS
-from mamba2_megatron.planning import EMBEDDING, HEAD
+from mamba2_megatron.estimation import EMBEDDING, HEAD
 
 GIB = 2**30
+
+# Of a card's memory, the larger of these is left for the estimate's error.
+SPARE_SHARE = 0.05
+SPARE_BYTES = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Card:
     """From the data sheet."""
 
     name: str
+    device_name: str  # a part of the name that torch reports
     memory_gib: float  # as torch reports it
     tflops: float  # dense bf16
     fp32_tflops: float
@@ -23,15 +28,29 @@ class Card:
     nvlink_gbps: float  # in one direction
     has_fp8: bool = True
 
+    @property
+    def usable_bytes(self) -> float:
+        memory = self.memory_gib * GIB
+        return memory - max(SPARE_SHARE * memory, SPARE_BYTES)
 
+
+_H100, _A100 = PEAK_TFLOPS["H100"], PEAK_TFLOPS["A100-"]
 CARDS = {
-    "h100": Card("H100 SXM", 79.2, PEAK_TFLOPS["H100"], 67, 3350, 450),
-    "h200": Card("H200 SXM", 139.8, PEAK_TFLOPS["H200"], 67, 4800, 450),
-    "b200": Card("B200", 178.4, PEAK_TFLOPS["B200"], 75, 8000, 900),
-    "a100": Card("A100 SXM", 79.2, PEAK_TFLOPS["A100-"], 19.5, 2039, 300, has_fp8=False),
-    "a100-40gb": Card("A100 SXM", 39.4, PEAK_TFLOPS["A100-"], 19.5, 1555, 300, has_fp8=False),
+    "h100": Card("H100 SXM", "H100 80GB HBM3", 79.2, _H100, 67, 3350, 450),
+    "h200": Card("H200 SXM", "H200", 139.8, PEAK_TFLOPS["H200"], 67, 4800, 450),
+    "b200": Card("B200", "B200", 178.4, PEAK_TFLOPS["B200"], 75, 8000, 900),
+    "a100": Card("A100 SXM", "A100-SXM4-80GB", 79.2, _A100, 19.5, 2039, 300, False),
+    "a100-40gb": Card("A100 SXM", "A100-SXM4-40GB", 39.4, _A100, 19.5, 1555, 300, False),
+    # Any other is taken for an H100 on PCIe 5. Fast kernels and a slow link are the safe guess:
+    # the choice then spends neither Python's time nor the link's.
+    "other": Card("unlisted card", "", 23.5, _H100, 67, 3350, 64),
 }
 FITTED_CARD = CARDS["h100"]
+
+
+def card_named(device_name: str, memory_gib: float) -> Card:
+    card = next(card for card in CARDS.values() if card.device_name in device_name)
+    return replace(card, memory_gib=memory_gib)
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,7 @@ FRAGMENTED_SLACK = 0.07  # when FSDP works beside CUDA graphs
 # Assumed, not measured.
 RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code
 COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers, for each axis
+ZERO_3_LIVE_BYTES = 2 * 10**9  # by default, DeepSpeed keeps up to 1e9 parameters gathered
 LINK_EFFICIENCY = 0.8
 COLLECTIVE_SECONDS = 10e-6
 NVLINK_HOP_SECONDS = 1e-6

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mamba2_megatron.estimation import EMBEDDING, ENDS, HEAD, hardware
+from mamba2_megatron.estimation.traffic import Network, layer_transfers
+from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.model.cost import FP32, Kernels, Transfer
 from mamba2_megatron.model.loss import CHUNK_TOKENS
-from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD, hardware
-from mamba2_megatron.planning.traffic import Network, layer_transfers
-from mamba2_megatron.planning.workload import Workload
 
 
 @dataclass(frozen=True, slots=True)

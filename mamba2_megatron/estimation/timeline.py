@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mamba2_megatron.model.cost import FP32, Kernels
-from mamba2_megatron.planning import hardware, traffic
-from mamba2_megatron.planning.passes import (
+from mamba2_megatron.estimation import hardware, traffic
+from mamba2_megatron.estimation.passes import (
     Cost,
     Passes,
     blocking,
@@ -13,7 +12,8 @@ from mamba2_megatron.planning.passes import (
     layer_passes,
     streaming,
 )
-from mamba2_megatron.planning.workload import Rank, Workload
+from mamba2_megatron.estimation.workload import Rank, Workload
+from mamba2_megatron.model.cost import FP32, Kernels
 
 
 @dataclass(frozen=True)

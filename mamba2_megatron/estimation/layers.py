@@ -11,13 +11,13 @@ from functools import cache, cached_property
 import torch
 
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.estimation import EMBEDDING, HEAD
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import param_specs, stage_layers
 from mamba2_megatron.optim.groups import optimizer_costs
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 from mamba2_megatron.parallel.tensor import TensorParallel
-from mamba2_megatron.planning import EMBEDDING, HEAD
 
 
 @dataclass(frozen=True)

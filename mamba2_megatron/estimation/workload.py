@@ -4,12 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mamba2_megatron.config.schema import Config
+from mamba2_megatron.config.schema import Choices, Config
+from mamba2_megatron.estimation import EMBEDDING, ENDS, HEAD
+from mamba2_megatron.estimation.hardware import Cluster
+from mamba2_megatron.estimation.layers import Layers
 from mamba2_megatron.model.cost import FP32, LayerCost, LocalShape
-from mamba2_megatron.parallel.fsdp import may_keep_gathered
-from mamba2_megatron.planning import EMBEDDING, ENDS, HEAD
-from mamba2_megatron.planning.hardware import GIB, Cluster
-from mamba2_megatron.planning.layers import Layers
 
 
 class Held(NamedTuple):
@@ -46,7 +45,7 @@ class Rank:
 
 
 class Workload:
-    """`config` comes from `Config.for_ranks`.
+    """`config` has its micro-batch and its recomputation chosen.
 
     Args:
         document_length: with `data.reset_at_documents`, the length of the document around the
@@ -66,11 +65,14 @@ class Workload:
         self.config, self.model, self.layout = config, model, layout
         self.gpus = gpus
         self.cluster = cluster
+        self.document_length = document_length
         self.layers = layers or Layers(config)
 
         self.dp, self.shards = layout.dp(gpus), layout.shards(gpus)
         self.replicas = layout.axes(gpus)["replicas"].ranks
         self.uses_fsdp = self.dp * layout.cp > 1
+        self.has_keep_gathered = self.uses_fsdp and layout.engine == "torch"  # or it is moot
+        self.keep_gathered = not (self.has_keep_gathered and layout.keep_gathered is False)
         self.sp = layout.sp and layout.tp > 1
         self.weights = self.layers.weights(layout.tp, self.sp, self.shards)
 
@@ -96,21 +98,34 @@ class Workload:
         self.tokens = self.shape.tokens  # in a micro-batch, inside a layer
         self.residual = self.shape.residual  # elements
 
-        self.costs = self._layer_costs()  # by letter, of the kinds that give theirs
+        self.without_cost: list[str] = []  # the letters of the kinds whose cost is a guess
+        self.costs = {letter: self._layer_cost(letter) for letter in self.layers.by_letter}
         self.ranks = [self._rank(index) for index in range(layout.pp)]
-        self.keep_gathered = self._keeps_gathered()
-        self.replays = train.cuda_graphs and model.can_replay(train.precision, self.packed)
+        has_graphs = train.cuda_graphs and layout.engine == "torch"
+        self.replays = has_graphs and model.can_replay(train.precision, self.packed)
+
+    @property
+    def is_rough(self) -> bool:
+        """If so, its memory is good only for a cautious default, and its time for nothing."""
+        return bool(self.without_cost) or self.layout.engine != "torch"
+
+    def with_choices(self, choices: Choices) -> "Workload":
+        config = self.config.with_choices(choices)
+        return Workload(config, self.gpus, self.cluster, self.document_length, self.layers)
 
     def saves_fp8(self, kind: str) -> bool:
         """Whether a layer's projections save their input as FP8, rather than cast it again."""
         return self.fp8 and not self.costs[kind].recasts_inputs
 
-    def _layer_costs(self) -> dict[str, LayerCost]:
-        costs = {
-            letter: kind.cost(replace(self.shape, matrices=self.weights[letter].matrices))
-            for letter, kind in self.layers.by_letter.items()
-        }
-        return {letter: cost for letter, cost in costs.items() if cost is not None}
+    def _layer_cost(self, letter: str) -> LayerCost:
+        shape = replace(self.shape, matrices=self.weights[letter].matrices)
+        if cost := self.layers.by_letter[letter].cost(shape):
+            return cost
+        self.without_cost.append(letter)
+        # What enters and leaves its linear layers, twice over. The built-in kinds save less.
+        widths = sum(sum(matrix[-2:]) for matrix in shape.matrices) or 4 * shape.d_model
+        saved = 2 * shape.column * widths
+        return LayerCost(saved, scratch=2 * saved, ops=())
 
     def _rank(self, index: int) -> Rank:
         pp = self.layout.pp
@@ -140,11 +155,3 @@ class Workload:
             small_parts=small_parts,
             parts=small_parts + len(ends) + sum(n * weights.matrix_parts for weights, n in blocks),
         )
-
-    def _keeps_gathered(self) -> bool:
-        if not self.uses_fsdp:
-            return True
-        if self.layout.keep_gathered is not None:
-            return self.layout.keep_gathered
-        needed = (self.itemsize + FP32) * max(r.held.blocks + r.held.ends for r in self.ranks)
-        return may_keep_gathered(needed, self.cluster.card.memory_gib * GIB)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.estimation.hardware import GIB
+from mamba2_megatron.estimation.memory import Memory, memory_by_rank
+from mamba2_megatron.estimation.timeline import StepTime, time_by_rank
+from mamba2_megatron.estimation.traffic import bytes_sent
+from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.parallel.fp8_linear import unsupported_fp8_shape
-from mamba2_megatron.planning.hardware import GIB
-from mamba2_megatron.planning.memory import Memory, memory_by_rank
-from mamba2_megatron.planning.timeline import StepTime, time_by_rank
-from mamba2_megatron.planning.traffic import bytes_sent
-from mamba2_megatron.planning.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import NamedTuple
 
+from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
+from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32, Collective, Transfer
 from mamba2_megatron.model.loss import CHUNK_TOKENS
 from mamba2_megatron.parallel.tensor import scalar_columns
-from mamba2_megatron.planning import EMBEDDING, HEAD, hardware
-from mamba2_megatron.planning.workload import Rank, Workload
 
 
 class Network:

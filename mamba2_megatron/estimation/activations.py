@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from mamba2_megatron.estimation import EMBEDDING, HEAD
+from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.model.cost import FP32
 from mamba2_megatron.model.loss import CHUNK_TOKENS
-from mamba2_megatron.planning import EMBEDDING, HEAD
-from mamba2_megatron.planning.workload import Workload
 
 
 @dataclass(frozen=True)
