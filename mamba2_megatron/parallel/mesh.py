@@ -1,5 +1,8 @@
 """Which ranks work together."""
 
+from typing import Any
+
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -43,7 +46,16 @@ def _grid(device_type: str, **sizes: int) -> DeviceMesh | None:
     axes = {name: size for name, size in sizes.items() if size > 1 or name in kept}
     if not axes:
         return None
-    return init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    # gloo's sends keep the timeout that their group was made with, so it must be the world's now.
+    # An axis of all the ranks uses the world's own group.
+    overrides: dict[Any, Any] = {}
+    if dist.get_backend() == "gloo":
+        world = dist.distributed_c10d._get_default_group()
+        options = world._get_backend(torch.device("cpu")).options
+        overrides = {name: options for name, size in axes.items() if size < dist.get_world_size()}
+    return init_device_mesh(
+        device_type, tuple(axes.values()), mesh_dim_names=tuple(axes), backend_override=overrides
+    )
 
 
 def _axes(grid: DeviceMesh | None, *names: str) -> DeviceMesh | None:

@@ -5,6 +5,8 @@ import json
 import os
 import resource
 import shutil
+import time
+from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
 
@@ -17,6 +19,7 @@ from mamba2_megatron.cli.main import main
 from mamba2_megatron.hub import HubUnreachable
 from mamba2_megatron.interop import load
 from mamba2_megatron.training.report import Report
+from mamba2_megatron.training.step import TrainStep
 from tests.training import faults
 from tests.training.runs import (
     CPU_ENV,
@@ -148,6 +151,21 @@ def test_every_group_outlasts_the_step_timeout(run_dir, layout, ranks, groups):
     output = train(run_dir, *overrides, ranks=ranks, faults={0: print_timeouts_of_groups})
     timeouts = [line for line in output.splitlines() if line.startswith("timeout")]
     assert timeouts == ["timeout 7260"] * groups
+
+
+def shorten_torchs_default_timeout():
+    dist.distributed_c10d.default_pg_timeout = timedelta(seconds=2)
+
+
+def stall_before_the_first_stage():
+    forward_backward = TrainStep.forward_backward
+    TrainStep.forward_backward = lambda *arguments: time.sleep(3) or forward_backward(*arguments)
+
+
+def test_a_pipeline_stage_waits_past_torchs_default_timeout(run_dir):
+    everyone = dict.fromkeys(range(4), shorten_torchs_default_timeout)
+    slow = partial(faults.several, shorten_torchs_default_timeout, stall_before_the_first_stage)
+    train(run_dir, "parallel.pp=2", "train.stop_at=1", ranks=4, faults=everyone | {0: slow})
 
 
 @pytest.mark.parametrize("folder", [".", "checkpoints"])
