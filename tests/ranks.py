@@ -27,9 +27,7 @@ class Ranks:
         self.workers = []
         # Workers are forked from one process that has imported torch, and has not touched CUDA.
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(
-            ["mamba2_megatron.training.step", "torch.distributed.pipelining", "torch._dynamo"]
-        )
+        self.context.set_forkserver_preload(["mamba2_megatron.training.step", "torch._dynamo"])
 
     def start(self, n):
         while len(self.workers) < n:

@@ -34,8 +34,7 @@ class EchoGroup(dist.ProcessGroup):
 
     def recv(self, tensors: list[Tensor], *_: object) -> _Done:
         for tensor in tensors:
-            # torch's pipeline stages vote in integers, and 1 agrees.
-            tensor.detach().normal_() if tensor.is_floating_point() else tensor.fill_(1)
+            tensor.normal_()
         return _Done()
 
     def all_gather_single(self, whole: Tensor, share: Tensor, *_: object) -> _Done:

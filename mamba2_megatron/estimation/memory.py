@@ -1,6 +1,7 @@
 """A rank's memory at the fullest moment of a step."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
 from mamba2_megatron.estimation.activations import Activations, activations
 from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32
+from mamba2_megatron.parallel.pipeline_schedule import Tick, receive_slots, schedule
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,9 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     moments = _moments(work, rank, by_kind)
     peak, closing = max(moments, key=sum), moments[-1]
     gradients = FP32 * (blocks + held.ends + held.small) + peak.reduced
-    # torch's schedules keep a buffer for everything that a step will receive.
-    pipeline = FP32 * work.residual * rank.residuals_sent * work.micro_batches
+    # One buffer for each residual in flight, one for gradients, and what is being sent.
+    received = len(set(receive_slots(_first_ticks(work, rank)).values()))
+    pipeline = FP32 * work.residual * (received + 2 * (rank.residuals_sent > 0))
     buffers = peak.buffers + pipeline + hardware.WORKSPACE_BYTES
     state = round((FP32 + work.layers.optimizer.state_bytes) * held.shard)
     tensors = state, copies, gradients, peak.activations, buffers
@@ -122,24 +125,30 @@ def _moments(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> lis
 
 
 def _saved(work: Workload, stage: dict[str, int], by_kind: dict[str, Activations]) -> int:
-    """By one micro-batch, with the stage's output. A saved input is in a receive buffer."""
-    residuals = (HEAD not in stage) - (EMBEDDING not in stage and work.recompute == "full")
+    """By one micro-batch. An input that is saved lies in a receive buffer."""
+    received = EMBEDDING not in stage and work.recompute == "full"
     layers = sum(count * by_kind[kind].saved for kind, count in stage.items())
-    return layers + residuals * FP32 * work.residual
+    return layers - received * FP32 * work.residual
 
 
 def _most_saved(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> int:
-    """Follow the schedule: some forward passes, and then one of each kind in turn."""
-    pp, stages = work.layout.pp, len(rank.stages)
     sizes = [_saved(work, stage, by_kind) for stage in rank.stages]
-    later_ranks = pp - 1 - rank.index
-    if stages == 1:
-        return sizes[0] * (later_ranks + 1)
-    # Each stage takes pp micro-batches in its turn, so the order repeats after pp x stages passes.
-    warm_up = (stages - 1) * pp + 2 * later_ranks
-    passes = range(min(warm_up + pp * stages, work.micro_batches * stages))
-    freed = [0] * (warm_up + 1) + [sizes[-1 - n // pp % stages] for n in passes]
-    return max(accumulate(sizes[n // pp % stages] - freed[n] for n in passes))
+    changes = (
+        sign * sizes[each.stage // work.layout.pp]
+        for tick in _first_ticks(work, rank)
+        for each, sign in zip(tick, (1, -1), strict=True)
+        if each
+    )
+    return max(accumulate(changes))
+
+
+def _first_ticks(work: Workload, rank: Rank) -> list[Tick]:
+    """Of the trainer's schedule. After four laps, more micro-batches only repeat it."""
+    pp = work.layout.pp
+    return _schedule(rank.index, pp, work.layout.interleave, min(work.micro_batches, 4 * pp))
+
+
+_schedule = lru_cache(maxsize=4096)(schedule)  # a search asks for the same few, many times
 
 
 def _validation(work: Workload, by_kind: dict[str, Activations]) -> int:

@@ -1,19 +1,18 @@
-"""Pipeline parallelism: where to cut the layers, and torch's schedules to run the stages."""
+"""Pipeline parallelism: where to cut the layers, and running the stages in their order."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.parallel.transfer import connect, exchange
+from mamba2_megatron.parallel.pipeline_schedule import Pass, Tick, receive_slots, schedule
+from mamba2_megatron.parallel.transfer import connect, exchange, exchange_all
 
-# One pass of (stage, micro-batch number, what it received) -> what it sends on. The two ends of
-# the model receive None, or a loss's gradient of 1. The last stage gives its loss.
-Pass = Callable[[int, int, Tensor | None], Tensor | None]
+# (stage, micro-batch number, what it received) -> what it sends on. The model's ends receive None.
+RunPass = Callable[[int, int, Tensor | None], Tensor | None]
 
 
 def balance(costs: list[int], stages: int) -> list[range]:
@@ -39,105 +38,82 @@ class Pipeline:
     """Runs this rank's stages over the micro-batches of a step.
 
     Stage s is on pipeline rank s mod pp, so `interleave` is Megatron's virtual pipeline size.
-    Stages pass the fp32 residual.
+    Stages pass the fp32 residual. Its buffers do not grow with the number of micro-batches.
     """
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         self._device = device
+        self._rank = mesh.pp_rank
         self._ranks = mesh.config.pp
-        self.n_stages = self._ranks * mesh.config.interleave
-        self.stages = range(mesh.pp_rank, self.n_stages, self._ranks)
+        self._interleave = mesh.config.interleave
+        self._before = (self._rank - 1) % self._ranks
+        self._after = (self._rank + 1) % self._ranks
+        self.n_stages = self._ranks * self._interleave
+        self.stages = range(self._rank, self.n_stages, self._ranks)
         self._group = None if mesh.pp is None else mesh.pp.get_group()
-        self._schedules: dict[tuple[object, ...], Callable[[], None]] = {}
         if self._group is not None:
             connect(self._group, device)
+        self._planned: tuple[object, ...] = ()
 
     def forward_backward(
-        self, forward: Pass, backward: Pass, micro_batches: int, residual_shape: tuple[int, ...]
+        self, forward: RunPass, backward: RunPass, micro_batches: int, shape: tuple[int, ...]
     ) -> None:
-        """The passes always come in the same order."""
+        """The passes always come in the same order, and receive at the same addresses."""
         if self._group is None:
             for number in range(micro_batches):
                 forward(0, number, None)
                 backward(0, number, None)
             return
-        key = forward, backward, micro_batches, residual_shape
-        if key not in self._schedules:
-            self._schedules = {key: self._schedule(*key)}
-        self._schedules[key]()
+        if self._planned != (micro_batches, shape):
+            self._plan(micro_batches, shape)
+        for tick, following in zip(self._ticks, [*self._ticks[1:], Tick(None, None)], strict=True):
+            exchange_all(self._group, self._run(tick, forward, backward), self._receives(following))
 
     def forward(
-        self, run_stage: Callable[[int, Tensor | None], Tensor], residual_shape: tuple[int, ...]
+        self, run_stage: Callable[[int, Tensor | None], Tensor], shape: tuple[int, ...]
     ) -> None:
         """One micro-batch of any size, with no backward pass."""
         for stage in self.stages:
             residual = None
             if self._group is not None and stage > 0:
-                residual = torch.empty(residual_shape, device=self._device)
-                exchange(self._group, receive=(residual, (stage - 1) % self._ranks))
+                residual = torch.empty(shape, device=self._device)
+                exchange(self._group, receive=(residual, self._before))
             output = run_stage(stage, residual)
             if self._group is not None and stage < self.n_stages - 1:
-                exchange(self._group, send=(output, (stage + 1) % self._ranks))
+                exchange(self._group, send=(output, self._after))
 
-    def _schedule(
-        self, forward: Pass, backward: Pass, micro_batches: int, shape: tuple[int, ...]
-    ) -> Callable[[], None]:
-        # This import takes a second, which only pipelines need to pay.
-        from torch.distributed import pipelining
+    def _plan(self, micro_batches: int, shape: tuple[int, ...]) -> None:
+        self._ticks = schedule(self._rank, self._ranks, self._interleave, micro_batches)
+        slots = receive_slots(self._ticks)
+        buffers = {slot: torch.empty(shape, device=self._device) for slot in set(slots.values())}
+        self._residuals: dict[Pass | None, Tensor] = {
+            each: buffers[slot] for each, slot in slots.items()
+        }
+        # A gradient is used in the tick after it arrives, so all share one buffer.
+        backwards = (tick.backward for tick in self._ticks)
+        receiving = [each for each in backwards if each and each.stage < self.n_stages - 1]
+        self._gradients: dict[Pass | None, Tensor] = {}
+        if receiving:
+            self._gradients = dict.fromkeys(receiving, torch.empty(shape, device=self._device))
+        self._planned = micro_batches, shape
 
-        # With the shapes declared, torch does not run the model to infer them.
-        numbers = torch.arange(micro_batches)
-        residual = torch.empty(shape, device="meta", requires_grad=True)
-        loss = torch.empty((), device="meta", requires_grad=True)
-        stages = [
-            pipelining.PipelineStage(
-                _Stage(forward, backward, stage),
-                stage,
-                self.n_stages,
-                self._device,
-                input_args=numbers[:1] if stage == 0 else residual,
-                output_args=loss if stage == self.n_stages - 1 else residual,
-                group=self._group,
-            )
-            for stage in self.stages
-        ]
-        schedule: pipelining.Schedule1F1B | pipelining.ScheduleInterleaved1F1B
-        if len(stages) == 1:
-            schedule = pipelining.Schedule1F1B(stages[0], micro_batches, _loss, scale_grads=False)
-        else:
-            schedule = pipelining.ScheduleInterleaved1F1B(
-                [*stages], micro_batches, _loss, scale_grads=False
-            )
-        inputs = [numbers] if 0 in self.stages else []
-        return lambda: schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
+    def _run(self, tick: Tick, forward: RunPass, backward: RunPass) -> list[tuple[Tensor, int]]:
+        """Return what to send, and to which rank."""
+        sends = []
+        if tick.forward:
+            residual = forward(*tick.forward, self._residuals.get(tick.forward))
+            if residual is not None:
+                sends.append((residual, self._after))
+        if tick.backward:
+            gradient = backward(*tick.backward, self._gradients.get(tick.backward))
+            if gradient is not None:
+                sends.append((gradient.contiguous(), self._before))
+        return sends
 
-
-def _loss(output: Tensor, _target: Tensor) -> Tensor:
-    return output
-
-
-class _Stage(nn.Module):
-    """What torch schedules. It is handed only the micro-batch's number, on the CPU."""
-
-    def __init__(self, forward: Pass, backward: Pass, stage: int) -> None:
-        super().__init__()
-        self.passes = forward, backward
-        self.stage = stage
-
-    def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        forward, backward = (partial(run, self.stage, int(number)) for run in self.passes)
-        needs_backward = torch.empty(0, requires_grad=True)  # even where nothing is received
-        return _Passes.apply(received if self.stage else None, forward, backward, needs_backward)
-
-
-class _Passes(torch.autograd.Function):
-    """All that the schedule sees of a stage, so that its passes may be replayed."""
-
-    @staticmethod
-    def forward(ctx: Any, received: Tensor | None, forward: Any, backward: Any, _: Tensor) -> Any:
-        ctx.run_backward = backward
-        return forward(received)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.run_backward(gradient), None, None, None
+    def _receives(self, tick: Tick) -> list[tuple[Tensor, int]]:
+        receives = []
+        if tick.forward in self._residuals:
+            receives.append((self._residuals[tick.forward], self._before))
+        if tick.backward in self._gradients:
+            receives.append((self._gradients[tick.backward], self._after))
+        return receives

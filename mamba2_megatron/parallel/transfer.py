@@ -26,17 +26,24 @@ def exchange(
     send: tuple[Tensor, int] | None = None,
     receive: tuple[Tensor, int] | None = None,
 ) -> None:
-    """Send and receive at once; each is a tensor and a rank of `group`. Ranks off its ends are
-    skipped.
+    """`exchange_all`, for at most one of each."""
+    exchange_all(group, [send] if send else [], [receive] if receive else [])
+
+
+def exchange_all(
+    group: dist.ProcessGroup, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]
+) -> None:
+    """Each is a tensor and a rank of `group`. Ranks off its ends are skipped.
 
     NCCL runs a rank's transfers in order, so two ranks that each sent and then received would
     deadlock. A batch runs them together.
     """
-    operations = []
-    for operation, transfer in ((dist.isend, send), (dist.irecv, receive)):
-        if transfer is not None and 0 <= transfer[1] < group.size():
-            tensor, peer = transfer
-            operations.append(dist.P2POp(operation, tensor, group=group, group_peer=peer))
+    operations = [
+        dist.P2POp(operation, tensor, group=group, group_peer=peer)
+        for operation, transfers in ((dist.isend, sends), (dist.irecv, receives))
+        for tensor, peer in transfers
+        if 0 <= peer < group.size()
+    ]
     if operations:
         for work in dist.batch_isend_irecv(operations):
             work.wait()

@@ -44,8 +44,8 @@ class Stages:
         return *self._model.tp.local_tokens(batch.weights).shape, self._model.config.d_model
 
     @torch.enable_grad()
-    def forward(self, batch: MicroBatch, stage: int, received: Tensor | None) -> Tensor:
-        """Return the residual for the next stage or, from the last, the loss."""
+    def forward(self, batch: MicroBatch, stage: int, received: Tensor | None) -> Tensor | None:
+        """Return the residual for the next stage, if there is one."""
         received = None if received is None else received.detach().requires_grad_()
         hidden = self._run_layers(batch, stage, received)
         aux_loss = self._model.aux_loss(hidden, batch.weights)
@@ -53,15 +53,13 @@ class Stages:
         if self._is_last(stage):
             output = self._model.head_input(hidden)
             d_output = self._losses(batch, output, self._model.head_weight.grad).d_hidden
-            result = batch.losses.sum()
         else:
             output, d_output = hidden.summed(), None
-            result = output.detach()
         aux_edge = None if aux_loss is None else get_gradient_edge(aux_loss)
         self._in_flight[batch, stage] = _InFlight(
             received, get_gradient_edge(output), d_output, aux_edge
         )
-        return result
+        return None if self._is_last(stage) else output.detach()
 
     def backward(self, batch: MicroBatch, stage: int, gradient: Tensor | None) -> Tensor | None:
         """From the gradient of the stage's output, return that of its input."""
