@@ -17,12 +17,12 @@ def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
-def test_a_bad_setting_is_refused_before_torch_loads(tmp_path):
+def test_a_mistyped_setting_is_refused_before_torch_loads(tmp_path):
     result = run(
-        sys.executable, "-X", "importtime", ROOT / "train.py", "parallel.tp=2", cwd=tmp_path
+        sys.executable, "-X", "importtime", ROOT / "train.py", "train.stpes=2", cwd=tmp_path
     )
     assert result.returncode == 2
-    assert "error: parallel.tp" in result.stderr
+    assert "error: There is no setting" in result.stderr
     assert "torch" not in result.stderr
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.iterdir())
