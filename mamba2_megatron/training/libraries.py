@@ -9,23 +9,22 @@ from packaging.version import Version
 
 from mamba2_megatron.errors import UserError
 
-OLDEST_DEEPSPEED = "0.19.9"
-OLDEST_TO_OFFLOAD = "0.20.4"  # 0.19.9 carries a skipped step's gradient into the next
+OLDEST_DEEPSPEED = "0.20.4"  # earlier offload carries a skipped step's gradient into the next
 
 
 def import_deepspeed(device: torch.device, offload: bool = False) -> None:
     """DeepSpeed picks its device from the environment, so this comes before any other import."""
-    setting, oldest = "parallel.engine=deepspeed", OLDEST_DEEPSPEED
-    if offload:
-        setting, oldest = "parallel.offload_optimizer", OLDEST_TO_OFFLOAD
-    advice = f"{setting} needs DeepSpeed {oldest} or later: pip install 'deepspeed>={oldest}'"
+    advice = (
+        f"parallel.engine=deepspeed needs DeepSpeed {OLDEST_DEEPSPEED} or later: "
+        f"pip install 'deepspeed>={OLDEST_DEEPSPEED}'"
+    )
     if not find_spec("deepspeed"):
         raise UserError(advice)
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index or 0)  # which it takes for the GPU's number
     import deepspeed
 
-    if Version(deepspeed.__version__) < Version(oldest):
+    if Version(deepspeed.__version__) < Version(OLDEST_DEEPSPEED):
         raise UserError(f"DeepSpeed {deepspeed.__version__} is too old. {advice}")
     # It calls collectives by their old names, which every rank would report at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
