@@ -78,20 +78,25 @@ class Corpus:
         ]
 
     def check_unchanged(self) -> None:
-        """Raise UserError if one of its files was rewritten or replaced. It reads no tokens."""
+        """Raise UserError if one of its files was rewritten, or replaced by other content."""
         for part in self._parts:
             part.check_unchanged()
 
     @cached_property
     def survey(self) -> Survey:
         digest, lowest, highest = hashlib.sha256(), [], []
-        step = max(_PROBE_TOKENS, -(-self.token_count // _PROBES))
-        for start in range(0, self.token_count, step):
-            tokens = self.read(start, min(start + _PROBE_TOKENS, self.token_count))
+        for start, stop in spread(self.token_count, _PROBES, _PROBE_TOKENS):
+            tokens = self.read(start, stop)
             digest.update(tokens.astype("<i4").tobytes())
             lowest.append(int(tokens.min()))
             highest.append(int(tokens.max()))
         return Survey(digest.hexdigest()[:16], min(lowest), max(highest))
+
+
+def spread(size: int, count: int, length: int) -> list[tuple[int, int]]:
+    """The start and stop of at most `count` stretches of `length`, evenly spaced over `size`."""
+    step = max(length, -(-size // count))
+    return [(start, min(start + length, size)) for start in range(0, size, step)]
 
 
 def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:

@@ -16,7 +16,7 @@ from typing import BinaryIO
 import numpy as np
 
 from mamba2_megatron.data.checksums import BLOCK_BYTES, CHECKSUM_TYPE, block_checksums
-from mamba2_megatron.data.corpus import Part, overlaps
+from mamba2_megatron.data.corpus import Part, overlaps, spread
 from mamba2_megatron.data.watched_file import WatchedFile
 from mamba2_megatron.errors import UserError
 
@@ -25,6 +25,9 @@ _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, document edges
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SPOT_CHECKS = 16
+# What is read again of a file that has a new time. It covers all of one with up to 2**25 tokens.
+_RECHECK_STRETCHES = 32
+_RECHECK_STRETCH_TOKENS = 1 << 20
 
 
 class _Column:
@@ -114,10 +117,19 @@ def _bisect_near(column: _Column, value: int, start: int) -> int:
 
 
 class TokenFile(Part):
-    """An index with its .bin, or with the byte slices that make up its .bin."""
+    """An index with its .bin, or with the byte slices that make up its .bin.
+
+    With checksums, which verify every read, its files may be touched or replaced by copies while
+    in use. The record is only watched: its digest tells a new preparation, with new checksums,
+    from a copy.
+    """
 
     def __init__(
-        self, index_path: Path, bin_paths: Sequence[Path], checksums_path: Path | None = None
+        self,
+        index_path: Path,
+        bin_paths: Sequence[Path],
+        checksums_path: Path | None = None,
+        record_path: Path | None = None,
     ) -> None:
         self._index = Index(index_path)
         self._bins = [WatchedFile(path) for path in bin_paths]
@@ -140,6 +152,13 @@ class TokenFile(Part):
         self.token_count = size // self._width
         self.document_count = self._index.document_count
         self.row_length = self._index.row_length
+
+        self._record = WatchedFile(record_path) if checksums_path and record_path else None
+        companions = [file for file in (self._index.file, self._checksums, self._record) if file]
+        self._files = [*self._bins, *companions]
+        for file in self._files:
+            file.may_be_touched = self._checksums is not None
+        self._samples = {file: file.sample_checksum() for file in companions if file.may_be_touched}
 
     def read(self, start: int, stop: int) -> np.ndarray:
         start, stop = start * self._width, stop * self._width
@@ -165,9 +184,26 @@ class TokenFile(Part):
         return [offset // self._width for offset in offsets]
 
     def check_unchanged(self) -> None:
-        for file in (*self._bins, self._index.file, self._checksums):
-            if file:
-                file.check_unchanged()
+        if not any(file.was_touched() for file in self._files):
+            return
+        # Opened anew, because the descriptors here still lead to any file that was replaced.
+        try:
+            again = TokenFile(
+                self._index.file.path,
+                [file.path for file in self._bins],
+                self._checksums.path if self._checksums else None,
+                self._record.path if self._record else None,
+            )
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename} any more: {error.strerror}.") from error
+        pairs = list(zip(self._files, again._files, strict=True))
+        for file, now in pairs:
+            if file.size != now.size or self._samples.get(file) != again._samples.get(now):
+                raise file.rewritten()
+        for start, stop in spread(self.token_count, _RECHECK_STRETCHES, _RECHECK_STRETCH_TOKENS):
+            again.read(start, stop)
+        for file, now in pairs:
+            file.modified = now.modified
 
     def ends_documents_with(self, token: int) -> bool:
         """A spot check that the index and the tokens belong together."""

@@ -167,7 +167,8 @@ def _open(prefix: Path, record: Record | None) -> TokenFile:
     bin_paths = sorted(slices, key=lambda path: int(slices[path][1])) or [whole]
     checksums = beside(prefix, CHECKSUMS)
     has_checksums = record and record.digest and checksums.exists()
-    file = TokenFile(beside(prefix, INDEX), bin_paths, checksums if has_checksums else None)
+    checks = (checksums, beside(prefix, RECORD)) if has_checksums else ()
+    file = TokenFile(beside(prefix, INDEX), bin_paths, *checks)
     if record and not (
         (record.tokens, record.documents) == (file.token_count, file.document_count)
         and file.ends_documents_with(record.end_token)

@@ -2,9 +2,14 @@
 
 import os
 import resource
+import zlib
 from pathlib import Path
 
+from mamba2_megatron.data.corpus import spread
 from mamba2_megatron.errors import UserError, with_retries
+
+_SAMPLE_STRETCHES = 16
+_SAMPLE_STRETCH_BYTES = 1 << 12
 
 
 class WatchedFile:
@@ -19,7 +24,9 @@ class WatchedFile:
         self.path = path.absolute()
         status = with_retries(self.path.stat, f"open {path}")
         self.size = status.st_size
-        self._modified = status.st_mtime_ns
+        self.modified = status.st_mtime_ns
+        # Set by an owner that can tell by the content whether a new time means a change.
+        self.may_be_touched = False
 
     def read(self, start: int, stop: int) -> bytes:
         try:
@@ -30,13 +37,26 @@ class WatchedFile:
             raise UserError(f"{self.path} shrank while in use. Restore it.")
         return data
 
-    def check_unchanged(self) -> None:
+    def sample_checksum(self) -> int:
+        """Of evenly spaced stretches, which cover all of a small file."""
+        stretches = spread(self.size, _SAMPLE_STRETCHES, _SAMPLE_STRETCH_BYTES)
+        return zlib.crc32(b"".join(self.read(start, stop) for start, stop in stretches))
+
+    def was_touched(self) -> bool:
+        """Whether it has a new time, which raises unless it `may_be_touched`. A new size raises."""
         try:
-            self._compare(with_retries(self.path.stat, f"check {self.path}"))
+            status = with_retries(self.path.stat, f"check {self.path}")
         except OSError as error:
             if self._descriptor is None:
                 raise UserError(f"Cannot read {self.path} any more: {error.strerror}.") from error
-            self._compare(os.fstat(self._descriptor))  # it has moved, and is still open here
+            status = os.fstat(self._descriptor)  # it has moved, and is still open here
+        self._compare(status)
+        return status.st_mtime_ns != self.modified
+
+    def rewritten(self) -> UserError:
+        return UserError(
+            f"{self.path} was rewritten or replaced while in use. Put the earlier file back."
+        )
 
     def close(self) -> None:
         """The next read opens it again."""
@@ -69,10 +89,13 @@ class WatchedFile:
 
     def _compare(self, status: os.stat_result) -> None:
         # Not the inode, which some network file systems number anew for a file that is unchanged.
-        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+        if status.st_size != self.size:
+            raise self.rewritten()
+        if status.st_mtime_ns != self.modified and not self.may_be_touched:
             raise UserError(
-                f"{self.path} was rewritten or replaced while in use. Put the earlier file back, "
-                "or start again if its content is the same."
+                f"{self.path} was rewritten, replaced or touched while in use, and has no "
+                "checksums to tell which. Put the earlier file back, or start again if its content "
+                "is the same. To keep it from being purged, use touch -a."
             )
 
 

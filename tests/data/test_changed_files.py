@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from mamba2_megatron import errors
-from mamba2_megatron.data import token_files
+from mamba2_megatron.data import token_files, watched_file
 from mamba2_megatron.data.checksums import digest_tokens, join_digests
 from mamba2_megatron.data.token_files import open_corpus
 from mamba2_megatron.errors import TransientError, UserError
@@ -126,7 +126,52 @@ def test_a_file_that_changes_in_use_is_noticed(prefix, suffix, in_place):
     if not in_place:
         path.unlink()
     path.write_bytes(content)
-    with pytest.raises(UserError, match=f"web{suffix} was rewritten or replaced"):
+    with pytest.raises(UserError, match=f"web{suffix} (was rewritten|has changed|is no Megatron)"):
+        corpus.check_unchanged()
+
+
+@pytest.mark.parametrize("stays_open", [True, False])
+@pytest.mark.parametrize("copied", [True, False])
+def test_files_that_are_touched_or_copied_in_use_go_on(prefix, monkeypatch, copied, stays_open):
+    monkeypatch.setattr(watched_file, "_can_spare", lambda _: stays_open)
+    corpus = open_corpus(prefix)
+    for path in list(prefix.parent.iterdir()):
+        if copied:  # as rsync does
+            Path(shutil.copy(path, f"{path}.new")).replace(path)
+        os.utime(path, (1, 1))
+    assert corpus.read(0, len(TOKENS)).tolist() == TOKENS
+    corpus.check_unchanged()
+    with monkeypatch.context() as patch:
+        patch.delattr(os, "pread")  # one touch costs one check
+        corpus.check_unchanged()
+
+    change_token(prefix, 20_000)
+    os.utime(f"{prefix}.bin", (2, 2))
+    with pytest.raises(UserError, match=r"web\.bin has changed"):
+        corpus.check_unchanged()
+
+
+def test_a_new_preparation_of_the_same_size_is_no_copy(prefix, source, monkeypatch):
+    """As in a large file, where the change may lie between the stretches that are compared."""
+    os.utime(f"{prefix}.bin", (0, 0))
+    sample = watched_file.WatchedFile.sample_checksum
+    monkeypatch.setattr(
+        watched_file.WatchedFile,
+        "sample_checksum",
+        lambda file: 0 if file.path.suffix == ".checksums" else sample(file),
+    )
+    corpus = open_corpus(prefix)
+    write(source, source.read_bytes().replace(b"state", b"space", 1))
+    prepare(prefix, source, "--overwrite")
+    with pytest.raises(UserError, match=r"web\.record\.json was rewritten"):
+        corpus.check_unchanged()
+
+
+def test_a_new_time_on_a_file_with_no_checksums_counts_as_a_change(prefix):
+    Path(f"{prefix}.checksums").unlink()
+    corpus = open_corpus(prefix)
+    os.utime(f"{prefix}.bin", (1, 1))
+    with pytest.raises(UserError, match="no checksums to tell which"):
         corpus.check_unchanged()
 
 
