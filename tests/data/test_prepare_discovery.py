@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from mamba2_megatron.data.prepare import report
+from mamba2_megatron.data.prepare import held_out, report
 from mamba2_megatron.errors import UserError
 from tests.data.helpers import jsonl, prepare, read_texts, write
 
@@ -32,6 +32,8 @@ def make(folder, *names):
         ("a.jsonl", "shard_val03.jsonl"),
         ("a.jsonl", "held-out.json"),
         ("a.jsonl", "testset.jsonl"),
+        ("a.jsonl", "valsplit.jsonl"),
+        ("train/en/0.jsonl", "dev/en/0.jsonl"),
         ("en/train/0.jsonl", "en/eval/2020/0.jsonl"),
         ("train/train.jsonl", "val/train.jsonl"),
         ("eval-corpus-train.txt", "eval-corpus-test.txt"),
@@ -53,6 +55,14 @@ def test_training_text_is_not_mistaken_for_held_out(tmp_path, capsys):
     out = prepare(tmp_path / "b", tmp_path / "dev/in", "--include-held-out")
     assert read_texts(out) == [*names, "unit-test.txt"]
     assert capsys.readouterr().out.count("Train with: data.train=") == 2
+
+
+def test_where_a_corpus_lives_does_not_make_it_held_out():
+    for training in ("/mnt/web/train.jsonl", "/data/web/0.jsonl"):
+        assert not held_out.refuse_mixture(["/mnt/home/dev/books/0.jsonl", training])
+    assert not held_out.refuse_mixture(["/scratch/test/books/0.jsonl", "/data/web/0.jsonl"])
+    with pytest.raises(UserError, match="/scratch/test/en"):
+        held_out.refuse_mixture(["/data/train/en/0.jsonl", "/scratch/test/en/0.jsonl"])
 
 
 def test_held_out_files_are_prepared_when_asked_for_and_offered_for_validation(tmp_path, capsys):

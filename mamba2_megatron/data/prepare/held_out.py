@@ -9,8 +9,10 @@ from mamba2_megatron.errors import UserError
 
 # The words by which `datasets` knows a split, and a few more that corpora use.
 _HELD_OUT = re.compile(
-    r"(?:val|valid|validation|dev|devtest|test|testing|eval|evaluation|heldout|holdout)(?:set|data)?"
+    r"(?:val|valid|validation|dev|devtest|test|testing|eval|evaluation|heldout|holdout)"
+    r"(?:set|data|split)?"
 )
+_DISTANT_DEV = re.compile(r"/dev(?=/.*/)", re.IGNORECASE)  # above the folder that holds the file
 _TRAINING = {"train", "training"}
 _WORD = re.compile(r"(?i:h[eo]ld[-_ ]?out(?![a-z]))|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
@@ -49,11 +51,14 @@ def refusal(locations: Sequence[str]) -> UserError:
 
 
 def _distinguishing_names(locations: Sequence[str]) -> list[str]:
-    """Without the folders that all share, so that a corpus may live in ~/dev."""
+    """Without the folders that only say where a corpus lives, such as ~/dev or /scratch/test."""
     shared = os.path.commonprefix(list(locations)).rpartition("/")[0]  # noqa: RUF071
-    if not shared:  # from different file systems, such as /dev/shm and /scratch
-        return ["/".join(location.split("/")[-2:]) for location in locations]
-    return [location[len(shared) :] for location in locations]
+    names = [location[len(shared) :] for location in locations]
+    if any(_TRAINING & words(name.rpartition("/")[0]) for name in names):
+        return names  # the folders are named for splits
+    if not shared:  # from different file systems
+        return ["/".join(name.split("/")[-2:]) for name in names]
+    return [_DISTANT_DEV.sub("", name) for name in names]
 
 
 def _held_out_words(name: str) -> set[str]:
