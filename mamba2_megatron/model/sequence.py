@@ -1,7 +1,7 @@
 """What a layer is told about the tokens that it is given."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.model.decoding import Decoding
-from mamba2_megatron.parallel.context import NO_CONTEXT_PARALLEL, ContextParallel
+from mamba2_megatron.parallel.context import ContextParallel
 from mamba2_megatron.parallel.documents import PackedDocuments
 from mamba2_megatron.parallel.transfer import RunEagerly
 
@@ -23,7 +23,7 @@ class SequenceContext:
     """
 
     documents: PackedDocuments | None = None
-    cp: ContextParallel = NO_CONTEXT_PARALLEL
+    cp: ContextParallel = field(default_factory=ContextParallel)
     decoding: Decoding | None = None  # while generating
     run_eagerly: RunEagerly = operator.call  # for launches that no CUDA graph may hold
 
@@ -32,9 +32,10 @@ class SequenceContext:
         cls,
         documents: Tensor | None,
         device: torch.device,
-        cp: ContextParallel = NO_CONTEXT_PARALLEL,
+        cp: ContextParallel | None = None,
     ) -> Self:
         """From the document numbers (b, T) of whole sequences."""
+        cp = cp or ContextParallel()  # not a default argument, which torch.compile cannot trace
         packed = None
         if documents is not None:
             packed = PackedDocuments.of(documents, cp.segment(documents.shape[1]), device)
