@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from mamba2_megatron.parallel.param_group import ParamGroup
+from mamba2_megatron.parallel.param_group import ParamGroup, zero_gradients
 from mamba2_megatron.parallel.weights import Weights
 
 
@@ -55,21 +55,31 @@ class ShardedWeights(Weights):
         # FSDP reduces the `.grad` of these.
         self._gathered_masters: dict[ParamGroup, list[nn.Parameter]] = {}
         self._arriving: dict[ParamGroup, Any] = {}  # gathers under way
+        self._fresh: set[ParamGroup] = set()  # whose working copies hold this step's weights
+        self._needed_first = [*self.whole_step, *list(self.layers.values())[:1]]
+
+    def open_ahead(self) -> None:
+        """The later layers' gathers are left to hide behind the forward pass."""
+        self._fresh = set()
+        for group in self._needed_first:
+            self._prefetch(group)
+        for group in self._needed_first:
+            self._gather(group)
+        self._opened = set(self._needed_first)
 
     def begin(self, micro_batches: int) -> None:
         self._step = self._root(None)
-        self._fresh: set[ParamGroup] = set()  # whose working copies hold this step's weights
+        self._fresh, self._opened = self._opened, set()
         self._passes_left = dict.fromkeys(self.groups, micro_batches)
         self._running_backward: ParamGroup | None = None
-        for group in (*self.whole_step, *list(self.layers.values())[:1]):
+        for group in self._needed_first:
             self._prefetch(group)
         for group in self.whole_step:
             self._gather(group)
         if micro_batches:
             for master in self.masters.values():
                 master.grad = None  # FSDP would add to it
-            for group in self.groups if self.keep_gathered else self.whole_step:
-                group.zero_gradients()
+            zero_gradients(self.groups if self.keep_gathered else self.whole_step)
 
     def before_forward(self, index: int, following: int | None) -> None:
         """Layer `index` is about to run forward, and then layer `following`."""
@@ -80,7 +90,7 @@ class ShardedWeights(Weights):
         self._switch_to(index, preceding)
         self._running_backward = self.layers[index]
         if not self.keep_gathered:
-            self.layers[index].zero_gradients()
+            zero_gradients([self.layers[index]])
 
     def end(self, backward: bool) -> None:
         self._finish_backward()
@@ -126,7 +136,7 @@ class ShardedWeights(Weights):
 
     def _reduce(self, group: ParamGroup, last: bool) -> None:
         """Start the mean over ranks. Replicas, which are on other nodes, meet only once a step."""
-        for master, gradient in zip(self._gathered_masters[group], group.gradients(), strict=True):
+        for master, gradient in zip(self._gathered_masters[group], group.gradients, strict=True):
             master.grad_dtype = torch.float32
             master.grad = gradient
         self._fsdp[group].set_requires_all_reduce(last, recurse=False)

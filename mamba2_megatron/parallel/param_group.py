@@ -7,6 +7,7 @@ stacked and in the compute dtype. Each has an fp32 `.grad`, in which micro-batch
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -76,16 +77,21 @@ class ParamGroup(nn.Module):
     @torch.no_grad()
     def refresh(self) -> None:
         """Copy the masters, which FSDP must have gathered, into the working copies."""
-        targets: list[Tensor] = []
+        torch._foreach_copy_(self._copy_pieces, [local(master) for master in self.masters])
+        for linear in self._linears:
+            linear.cast_weight(self._fp8_copies)
+
+    @cached_property
+    def _copy_pieces(self) -> list[Tensor]:
+        """Each master's place in the working copies, which get their memory now."""
+        pieces: list[Tensor] = []
         for copy, rows in self.copies:
             if copy.untyped_storage().size() == 0:
                 copy.untyped_storage().resize_(copy.nbytes)
                 copy.data[sum(rows) :] = 0
             # Through `.data`, as autograd may have saved a weight that is now gathered again.
-            targets += copy.data[: sum(rows)].split(rows)
-        torch._foreach_copy_(targets, [local(master) for master in self.masters])
-        for linear in self._linears:
-            linear.cast_weight(self._fp8_copies)
+            pieces += copy.data[: sum(rows)].split(rows)
+        return pieces
 
     @property
     def shapes(self) -> tuple[object, ...]:
@@ -97,16 +103,18 @@ class ParamGroup(nn.Module):
         That group comes first, with itself as `other`.
         """
         if other is self:
-            self.zero_gradients()  # which allocates them
+            zero_gradients([self])  # which allocates them
         self._fp8_copies = other._fp8_copies
         for (copy, _), (theirs, _) in zip(self.copies, other.copies, strict=True):
             copy.data, copy.grad = theirs.data, theirs.grad
 
-    def zero_gradients(self) -> None:
+    @cached_property
+    def copy_gradients(self) -> list[Tensor]:
+        """The working copies' gradients, which get their memory now, and never move."""
         for copy, _ in self.copies:
             if copy.grad is None:
                 copy.grad = torch.empty(copy.shape, dtype=torch.float32, device=copy.device)
-        torch._foreach_zero_([copy.grad for copy, _ in self.copies if copy.grad is not None])
+        return [copy.grad for copy, _ in self.copies if copy.grad is not None]
 
     @contextmanager
     def adding_at_once(self) -> Iterator[None]:
@@ -123,10 +131,15 @@ class ParamGroup(nn.Module):
             for (copy, _), total in zip(self.copies, totals, strict=True):
                 copy.grad = total
 
+    @cached_property
     def gradients(self) -> list[Tensor]:
         """Each master's gradient on this rank, as a view of its working copy's."""
         pieces: list[Tensor] = []
-        for copy, rows in self.copies:
-            assert copy.grad is not None
-            pieces += copy.grad[: sum(rows)].split(rows)
+        for gradient, (_, rows) in zip(self.copy_gradients, self.copies, strict=True):
+            pieces += gradient[: sum(rows)].split(rows)
         return self.as_masters(pieces)
+
+
+def zero_gradients(groups: list[ParamGroup]) -> None:
+    """In one call, since the GPU may be waiting for it."""
+    torch._foreach_zero_([gradient for group in groups for gradient in group.copy_gradients])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mamba2_megatron.parallel.mesh import Mesh
-from mamba2_megatron.parallel.param_group import ParamGroup, local
+from mamba2_megatron.parallel.param_group import ParamGroup, local, zero_gradients
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 from mamba2_megatron.parallel.transfer import exchange
 
@@ -58,6 +58,11 @@ class Weights:
         self.parts = {part.name: part for group in self.groups for part in group.parts}
         masters = (master for group in self.groups for master in group.masters)
         self.masters: dict[str, nn.Parameter] = dict(zip(self.parts, masters, strict=True))
+        self._names_by_counting = {
+            counts: [name for name, part in self.parts.items() if self._counts(part) == counts]
+            for counts in (True, False)
+        }
+        self._opened: set[ParamGroup] = set()  # already refreshed for the next step
 
     def _allocate_masters(self) -> None:
         for group in self.groups:
@@ -69,6 +74,7 @@ class Weights:
         def load_one(part: ParamSpec, target: Tensor) -> None:
             target.copy_(self._own_piece(part, whole(part)))
 
+        self.discard_opening()
         targets = [local(master).detach() for master in self.masters.values()]
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             list(pool.map(load_one, self.parts.values(), targets))
@@ -78,6 +84,7 @@ class Weights:
         part = self.parts.get(name)
         if part is None or part.role != Role.STATE or whole.shape != part.shape:
             raise ValueError(f"{name} is no Role.STATE tensor of shape {tuple(whole.shape)}")
+        self.discard_opening()
         master = local(self.masters[name]).detach()
         master.copy_(torch.where(skip.bool(), master, self._own_piece(part, whole)))
 
@@ -93,18 +100,33 @@ class Weights:
         matrices = (matrix for group in self.layers.values() for matrix, _ in group.copies)
         return sorted({size for matrix in matrices for size in matrix.shape})
 
-    def begin(self, micro_batches: int) -> None:
-        """Start a step with that many backward passes: none, for validation."""
+    def open_ahead(self) -> None:
+        """After an update, start the next step's work on the weights, while the GPU is still busy.
+
+        Whoever then changes a master in place must call `discard_opening`, on every rank.
+        """
         for group in self.groups:
             group.refresh()
-            if micro_batches:
-                group.zero_gradients()
+        self._opened = set(self.groups)
+
+    def discard_opening(self) -> None:
+        """Have the next step read the masters again."""
+        self._opened = set()
+
+    def begin(self, micro_batches: int) -> None:
+        """Start a step with that many backward passes: none, for validation."""
+        opened, self._opened = self._opened, set()
+        for group in self.groups:
+            if group not in opened:
+                group.refresh()
+        if micro_batches:
+            zero_gradients(self.groups)
 
     def end(self, backward: bool) -> None:
         """Finish the step. After a backward pass, every master has its complete gradient."""
         if backward:
             for group in self.groups:
-                for master, gradient in zip(group.masters, group.gradients(), strict=True):
+                for master, gradient in zip(group.masters, group.gradients, strict=True):
                     master.grad = gradient
             self._sum_shared_gradients()
 
@@ -136,8 +158,7 @@ class Weights:
         # The CPU adds in sequence, which in fp32 loses digits on a large matrix.
         wide = torch.float64 if self.device.type == "cpu" else None
         squares = torch.zeros((), device=self.device)
-        for counts in (True, False):
-            names = [name for name, part in self.parts.items() if self._counts(part) == counts]
+        for counts, names in self._names_by_counting.items():
             if held := [gradient for gradient in map(self._gradient, names) if gradient.numel()]:
                 # A copy adds nothing, unless it is not finite: then every rank must know.
                 norms = torch.stack(torch._foreach_norm(held, 2, dtype=wide))

@@ -68,8 +68,10 @@ class TorchEngine:
             dist.all_reduce(skip, dist.ReduceOp.MAX)
         self._optimizer.step(lr, grad_norm, skip)
         self.model.update_state(skip)
-        # The step's one wait for the device, after all of its work is queued.
-        values = torch.stack([loss, grad_norm, skip]).tolist()
+        read = _start_reading(torch.stack([loss, grad_norm, skip]))
+        # This needs no result of the step, so the GPU need not wait for Python to launch it.
+        self.model.weights.open_ahead()
+        values = read()  # the step's one wait for the device
         return StepResult(values[0], values[1], bool(values[2]), self.model.statistics.as_floats())
 
     def total_loss(self, batch: Batch) -> float:
@@ -80,6 +82,21 @@ class TorchEngine:
         return {"model": optimizer.weights().items(), "optimizer": optimizer.state.items()}
 
     def restore(self, checkpoint: Checkpoint, updates: int) -> None:
+        self.model.weights.discard_opening()
         checkpoint.weights.fill(self._optimizer.weights())
         checkpoint.moments.fill(self._optimizer.state)
         self._optimizer.set_updates(updates)
+
+
+def _start_reading(values: Tensor) -> Callable[[], list[float]]:
+    """What this returns waits for the values, and for no work that is queued after them."""
+    if values.device.type != "cuda":
+        return values.tolist
+    on_host = values.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(values.device).record_event()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return on_host.tolist()
+
+    return read
