@@ -56,27 +56,26 @@ class ShardedWeights(Weights):
         self._gathered_masters: dict[ParamGroup, list[nn.Parameter]] = {}
         self._arriving: dict[ParamGroup, Any] = {}  # gathers under way
         self._fresh: set[ParamGroup] = set()  # whose working copies hold this step's weights
-        self._needed_first = [*self.whole_step, *list(self.layers.values())[:1]]
 
     def open_ahead(self) -> None:
         """The later layers' gathers are left to hide behind the forward pass."""
-        self._fresh = set()
-        for group in self._needed_first:
-            self._prefetch(group)
-        for group in self._needed_first:
+        super().open_ahead()
+        for group in list(self._arriving):  # or it would be stale, were the opening discarded
             self._gather(group)
-        self._opened = set(self._needed_first)
 
     def begin(self, micro_batches: int) -> None:
-        self._step = self._root(None)
-        self._fresh, self._opened = self._opened, set()
+        super().begin(micro_batches)
         self._passes_left = dict.fromkeys(self.groups, micro_batches)
         self._running_backward: ParamGroup | None = None
-        for group in self._needed_first:
+
+    def _open(self, backward: bool) -> None:
+        self._step = self._root(None)
+        self._fresh = set()
+        for group in (*self.whole_step, *list(self.layers.values())[:1]):
             self._prefetch(group)
         for group in self.whole_step:
             self._gather(group)
-        if micro_batches:
+        if backward:
             for master in self.masters.values():
                 master.grad = None  # FSDP would add to it
             zero_gradients(self.groups if self.keep_gathered else self.whole_step)

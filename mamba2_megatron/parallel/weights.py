@@ -62,7 +62,7 @@ class Weights:
             counts: [name for name, part in self.parts.items() if self._counts(part) == counts]
             for counts in (True, False)
         }
-        self._opened: set[ParamGroup] = set()  # already refreshed for the next step
+        self._is_open = False  # the next step's opening has been done ahead
 
     def _allocate_masters(self) -> None:
         for group in self.groups:
@@ -101,25 +101,28 @@ class Weights:
         return sorted({size for matrix in matrices for size in matrix.shape})
 
     def open_ahead(self) -> None:
-        """After an update, start the next step's work on the weights, while the GPU is still busy.
+        """After an update, launch the next step's opening, while the GPU is still busy.
 
-        Whoever then changes a master in place must call `discard_opening`, on every rank.
+        This step's gradients are gone. Whoever then changes a master in place must call
+        `discard_opening`, on every rank.
         """
-        for group in self.groups:
-            group.refresh()
-        self._opened = set(self.groups)
+        self._open(backward=True)
+        self._is_open = True
 
     def discard_opening(self) -> None:
         """Have the next step read the masters again."""
-        self._opened = set()
+        self._is_open = False
 
     def begin(self, micro_batches: int) -> None:
         """Start a step with that many backward passes: none, for validation."""
-        opened, self._opened = self._opened, set()
+        if not self._is_open:
+            self._open(backward=micro_batches > 0)
+        self._is_open = False
+
+    def _open(self, backward: bool) -> None:
         for group in self.groups:
-            if group not in opened:
-                group.refresh()
-        if micro_batches:
+            group.refresh()
+        if backward:
             zero_gradients(self.groups)
 
     def end(self, backward: bool) -> None:

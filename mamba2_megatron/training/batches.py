@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
 
 from mamba2_megatron.data.history import Segment
 from mamba2_megatron.data.samples import Batch, Samples
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.parallel.mesh import Mesh
+
+# The GPU idles until a step's first kernels are launched, so the reader leaves Python to that.
+HEAD_START_SECONDS = 0.005
 
 
 class Batches:
@@ -17,10 +21,13 @@ class Batches:
         self._ranks = mesh.dp_size
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="batches")
         self._ahead: dict[tuple[Segment, int], Future[Batch]] = {}
+        self._is_wanted = Event()  # which ends the head start
 
     def at(self, segment: Segment, step: int) -> Batch:
         """The batch of `step`. The one after it is read while the device works."""
+        self._is_wanted.set()
         batch = (self._ahead.get((segment, step)) or self._start_reading(segment, step)).result()
+        self._is_wanted.clear()
         self._ahead = {(segment, step + 1): self._start_reading(segment, step + 1)}
         return batch
 
@@ -32,7 +39,11 @@ class Batches:
     def _start_reading(self, segment: Segment, step: int) -> Future[Batch]:
         samples = segment.samples_of(step)
         share = self._share(samples.start, len(samples))
-        return self._thread.submit(self._data.read, share, segment.mixture)
+        return self._thread.submit(self._read, share, segment)
+
+    def _read(self, share: range, segment: Segment) -> Batch:
+        self._is_wanted.wait(HEAD_START_SECONDS)
+        return self._data.read(share, segment.mixture)
 
     def _share(self, start: int, count: int) -> range:
         first, stop = (count * rank // self._ranks for rank in (self._rank, self._rank + 1))
