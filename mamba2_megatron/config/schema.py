@@ -62,6 +62,14 @@ class Config:
     def tokens_per_step(self) -> int:
         return self.train.global_batch * self.data.seq_len
 
+    @property
+    def first_last_layers_bf16(self) -> int:
+        """The count in effect at each end. Those layers suffer most from FP8's rounding."""
+        if self.train.precision != "fp8":
+            return 0
+        given = self.train.first_last_layers_bf16
+        return (2 if len(self.model.pattern) >= 16 else 0) if given is None else given
+
     def to_yaml(self) -> str:
         return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
 
@@ -115,6 +123,11 @@ class Config:
         self.model.check_run(self.data.seq_len, self.train.precision, self.data.reset_at_documents)
         if self.parallel.engine == "deepspeed" and self.train.precision == "fp8":
             raise UserError("train.precision=fp8 needs parallel.engine=torch. Or use bf16.")
+        if 2 * self.first_last_layers_bf16 >= len(self.model.pattern):
+            raise UserError(
+                f"train.first_last_layers_bf16={self.first_last_layers_bf16} leaves none of the "
+                f"{len(self.model.pattern)} layer(s) in FP8. Lower it, or use train.precision=bf16."
+            )
         if self.run.wandb.project and not find_spec("wandb"):
             raise UserError("run.wandb.project needs the wandb package: pip install wandb")
 

@@ -26,6 +26,8 @@ class TrainConfig:
     global_batch: int = MISSING  # sequences in a step
     micro_batch: int | None = None  # sequences in a forward pass; by default the fastest that fits
     precision: str = "auto"  # bf16 on a GPU, fp32 on a CPU
+    # In FP8, this many layers at each end stay in bf16. By default 2, of 16 layers or more.
+    first_last_layers_bf16: int | None = None
     recompute: str = "auto"  # on a GPU, the fastest that fits; none on a CPU
     cuda_graphs: bool = True  # replay the passes without Python
     seed: int = 0
@@ -37,7 +39,7 @@ class TrainConfig:
     def check(self) -> None:
         positive = ("steps", "stop_at", "global_batch", "micro_batch", "valid_samples")
         _at_least(1, "train", self, *positive)
-        _at_least(0, "train", self, "seed", "valid_every")
+        _at_least(0, "train", self, "seed", "valid_every", "first_last_layers_bf16")
         if self.seed >= 2**32:
             raise UserError(f"train.seed must be below 2**32, not {self.seed}.")
         _one_of("train.precision", self.precision, "auto", "fp32", "bf16", "fp8")

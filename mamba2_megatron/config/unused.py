@@ -133,6 +133,9 @@ def _unused_by_trainer(config: Config) -> Iterator[Unused]:
     if config.data.train:
         reason = "data.train replaces the built-in corpus"
         yield Unused(["data.max_builtin_epochs"], "data.train", reason, "leave out data.train")
+    if train.precision != "fp8":
+        settings = ["train.first_last_layers_bf16"]
+        yield Unused(settings, "train.precision", "no layer is in FP8", "set train.precision=fp8")
     if config.parallel.engine == "deepspeed" and train.cuda_graphs:
         yield Unused(["train.cuda_graphs"], "parallel.engine", "DeepSpeed uses no CUDA graphs")
 

@@ -28,7 +28,7 @@ def _block(work: Workload, kind: str) -> Activations:
         saved += (1 if work.saves_fp8(kind) else work.itemsize) * work.tokens * work.model.d_model
     # Forward, the old residual and update outlive the new. Backward, the residual's gradient waits.
     scratch = max(2 * (residual + normalised), residual + mixer.scratch)
-    if work.fp8 and weights.matrices:
+    if work.is_fp8(kind) and weights.matrices:
         # The projection's gradient is cast and transposed, and the weight's is in bf16.
         projected = work.itemsize * work.tokens * weights.matrices[0][0]
         scratch = max(scratch, residual + projected + 2 * weights.size)

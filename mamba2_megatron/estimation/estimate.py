@@ -47,7 +47,6 @@ def unsupported_on_gpu(work: Workload) -> str | None:
             kind.check_for_gpu()
     except UserError as error:
         return str(error)
-    shapes = (shape for kind in work.layers.by_letter for shape in work.weights[kind].matrices)
-    return next(
-        filter(None, (unsupported_fp8_shape(*shape[-2:]) for shape in shapes if work.fp8)), None
-    )
+    kinds = sorted(work.layers.fp8_kinds)
+    shapes = (shape for kind in kinds for shape in work.weights[kind].matrices)
+    return next(filter(None, (unsupported_fp8_shape(*shape[-2:]) for shape in shapes)), None)

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import compress
 
 import torch
 
@@ -53,7 +54,17 @@ class Layers:
         self._model = config.model
         self._seq_len = config.data.seq_len
         self.by_letter = config.model.kinds
-        self.kinds = [EMBEDDING, *self.by_letter, HEAD]
+        # Layers that an FP8 run leaves in bf16 cost otherwise, so they count as another kind.
+        fp8, pattern = config.train.precision == "fp8", config.model.pattern
+        compute = ComputeConfig(fp8=fp8, first_last_layers_bf16=config.first_last_layers_bf16)
+        in_fp8 = [compute.of_layer(index, len(pattern)).fp8 for index in range(len(pattern))]
+        self.pattern = [
+            letter if is_fp8 == fp8 else f"{letter} in bf16"
+            for letter, is_fp8 in zip(pattern, in_fp8, strict=True)
+        ]
+        self.letters = dict(zip(self.pattern, pattern, strict=True))  # by kind
+        self.fp8_kinds = set(compress(self.pattern, in_fp8))
+        self.kinds = [EMBEDDING, *self.letters, HEAD]
         self.optimizer = optimizer_costs(param_specs(config.model), config.optim)
         self.stages, self.weights = cache(self._stages), cache(self._weights)
         self._parts = cache(self._parts_by_kind)
@@ -61,7 +72,7 @@ class Layers:
     def _stages(self, count: int) -> list[Counter[str]]:
         """How many layers of each kind each pipeline stage has."""
         runs = stage_layers(self._model, self._seq_len, count)
-        stages = [Counter(self._model.pattern[run.start : run.stop]) for run in runs]
+        stages = [Counter(self.pattern[run.start : run.stop]) for run in runs]
         stages[0][EMBEDDING] = stages[-1][HEAD] = 1
         return stages
 
@@ -74,9 +85,10 @@ class Layers:
         with torch.device("meta"):
             model = LanguageModel(replace(self._model, pattern=pattern), compute=compute)
         named = {part.name: part for part in model.param_specs}
+        blocks = dict(zip(pattern, model.blocks, strict=True))
         return {
             EMBEDDING: [named["embedding.weight"]],
-            **{kind: block.param_specs for kind, block in zip(pattern, model.blocks, strict=True)},
+            **{kind: blocks[letter].param_specs for kind, letter in self.letters.items()},
             HEAD: [named["norm_f.weight"], named[model.head_name]],
         }
 

@@ -73,8 +73,8 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     held = rank.held
     blocks = held.blocks if work.keep_gathered else held.one_block_of_each_kind
     copies = work.itemsize * (blocks + held.ends) + FP32 * held.small
-    if work.fp8:
-        copies += 2 * blocks  # by rows and by columns
+    for kind in work.layers.fp8_kinds & rank.blocks.keys():  # by rows and by columns
+        copies += 2 * work.weights[kind].size * (rank.blocks[kind] if work.keep_gathered else 1)
     moments = _moments(work, rank, by_kind)
     peak, closing = max(moments, key=sum), moments[-1]
     gradients = FP32 * (blocks + held.ends + held.small) + peak.reduced

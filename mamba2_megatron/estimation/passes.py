@@ -87,7 +87,7 @@ def _block(work: Workload, kind: str) -> Passes:
     cost, matrices = work.costs[kind], work.weights[kind].matrices
     linears = [_projection(work, kind, math.prod(shape[:-1]), shape[-1]) for shape in matrices]
     own = [OpSeconds(*(gpu_seconds(work, kernels) for kernels in op)) for op in cost.ops]
-    casts = Cost(host=work.fp8 * len(matrices) * hardware.HOST_CAST_SECONDS)
+    casts = Cost(host=work.is_fp8(kind) * len(matrices) * hardware.HOST_CAST_SECONDS)
     forward, backward = _sum([_add_norm(work), *linears, *own], cost.launching)
     forward, backward = forward + casts, backward + casts
     if work.recompute == "full":
@@ -117,9 +117,9 @@ def _matmul(work: Workload, weights: int, tokens: int, fp8: bool = False) -> flo
 
 def _projection(work: Workload, kind: str, outputs: int, inputs: int) -> OpSeconds:
     size = outputs * inputs
-    matmul = _matmul(work, size, work.tokens, work.fp8)
+    matmul = _matmul(work, size, work.tokens, work.is_fp8(kind))
     accumulation = streaming(work, 2 * FP32 * size)  # the weight's gradient is read and written
-    if not work.fp8:
+    if not work.is_fp8(kind):
         return OpSeconds(matmul, matmul + max(matmul, accumulation))
     # A cast reads bf16 and writes FP8 twice. The norms spare the input's the bf16 pass.
     cast_input = streaming(work, 3 * work.tokens * inputs, kernels=2)

@@ -130,7 +130,7 @@ def _block_weights(work: Workload, kind: str) -> _WeightCosts:
     weights = work.weights[kind]
     transfers = traffic.group_transfers(work, weights.matrix_shard, work.itemsize)
     costs = _weight_costs(work, weights.size, weights.matrix_parts, [transfers])
-    if not work.fp8:
+    if not work.is_fp8(kind):
         return costs
     casts = Cost(streaming(work, 4 * weights.size, kernels=4), 2 * hardware.HOST_CAST_SECONDS)
     return costs._replace(gather=costs.gather + casts)

@@ -161,7 +161,7 @@ def bytes_sent(work: Workload, rank: Rank) -> dict[str, float]:
             counts[transfer] += layers * times
         if not work.keep_gathered and work.layout.pp == 1:
             # Where the passes turn round, a layer runs twice in a row on one gather.
-            first, last = (work.model.pattern[index] == kind for index in (0, -1))
+            first, last = (work.layers.pattern[index] == kind for index in (0, -1))
             counts[group.gather] -= first * (micro_batches - 1) + last * micro_batches
 
     for kind, layers in rank.layers.items():

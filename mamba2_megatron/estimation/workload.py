@@ -99,7 +99,7 @@ class Workload:
         self.residual = self.shape.residual  # elements
 
         self.without_cost: list[str] = []  # the letters of the kinds whose cost is a guess
-        self.costs = {letter: self._layer_cost(letter) for letter in self.layers.by_letter}
+        self.costs = {kind: self._layer_cost(kind) for kind in self.layers.letters}
         self.ranks = [self._rank(index) for index in range(layout.pp)]
         has_graphs = train.cuda_graphs and layout.engine == "torch"
         self.replays = has_graphs and model.can_replay(train.precision, self.packed)
@@ -113,19 +113,24 @@ class Workload:
         config = self.config.with_choices(choices)
         return Workload(config, self.gpus, self.cluster, self.document_length, self.layers)
 
+    def is_fp8(self, kind: str) -> bool:
+        return kind in self.layers.fp8_kinds
+
     def saves_fp8(self, kind: str) -> bool:
         """Whether a layer's projections save their input as FP8, rather than cast it again."""
-        return self.fp8 and not self.costs[kind].recasts_inputs
+        return self.is_fp8(kind) and not self.costs[kind].recasts_inputs
 
-    def _layer_cost(self, letter: str) -> LayerCost:
-        shape = replace(self.shape, matrices=self.weights[letter].matrices)
+    def _layer_cost(self, kind: str) -> LayerCost:
+        letter = self.layers.letters[kind]
+        shape = replace(self.shape, fp8=self.is_fp8(kind), matrices=self.weights[kind].matrices)
         if cost := self.layers.by_letter[letter].cost(shape):
             return cost
         self.without_cost.append(letter)
-        # What enters and leaves its linear layers, twice over. The built-in kinds save less.
+        # What enters and leaves its linear layers, three times over, as a layer that is written
+        # in plain PyTorch saves much more than a fused one.
         widths = sum(sum(matrix[-2:]) for matrix in shape.matrices) or 4 * shape.d_model
-        saved = 2 * shape.column * widths
-        return LayerCost(saved, scratch=2 * saved, ops=())
+        saved = 3 * shape.column * widths
+        return LayerCost(saved, scratch=saved, ops=())
 
     def _rank(self, index: int) -> Rank:
         pp = self.layout.pp
@@ -138,6 +143,7 @@ class Workload:
     def _held(self, layers: Counter[str], ends: list[str]) -> Held:
         every = [(self.weights[kind], n) for kind, n in layers.items()]
         blocks = [(self.weights[kind], n) for kind, n in layers.items() if kind not in ENDS]
+        sizes = {self.layers.letters[k]: self.weights[k].size for k in layers if k not in ENDS}
         at_ends = [self.weights[end] for end in ends]
         block_shard = sum(n * weights.matrix_shard for weights, n in blocks)
         small_shard = sum(n * weights.small_shard for weights, n in every)
@@ -145,7 +151,7 @@ class Workload:
         return Held(
             blocks=sum(n * weights.size for weights, n in blocks),
             largest_block=max((weights.size for weights, _ in blocks), default=0),
-            one_block_of_each_kind=sum(weights.size for weights, _ in blocks),
+            one_block_of_each_kind=sum(sizes.values()),
             ends=sum(weights.size for weights in at_ends),
             largest_end=max((weights.size for weights in at_ends), default=0),
             small=sum(n * weights.small for weights, n in every),

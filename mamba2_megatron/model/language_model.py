@@ -49,7 +49,8 @@ class LanguageModel(nn.Module):
         with torch.device("meta"):
             self.embedding = VocabParallelEmbedding(*shape, compute)
             self.layers = nn.ModuleList(
-                Block(kinds[letter], index, compute) for index, letter in enumerate(config.pattern)
+                Block(kinds[letter], index, compute.of_layer(index, len(config.pattern)))
+                for index, letter in enumerate(config.pattern)
             )
             self.norm_f = AddNorm(config, compute)
             self.lm_head = None

@@ -1,6 +1,7 @@
 """How a model computes on this rank. It is fixed when the model is built."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
 
@@ -15,6 +16,12 @@ class ComputeConfig:
     # exist. Autograd never sees those gradients, so this is for whoever owns them.
     gradient_accumulation_fusion: bool = False
     fp8: bool = False  # for the linear layers of the blocks. It needs the fusion above
+    first_last_layers_bf16: int = 0  # this many blocks at each end are left out of FP8
+
+    def of_layer(self, index: int, layers: int) -> Self:
+        """For block `index` of a model with that many."""
+        from_an_end = min(index, layers - 1 - index)
+        return replace(self, fp8=self.fp8 and from_an_end >= self.first_last_layers_bf16)
 
 
 PLAIN = ComputeConfig()

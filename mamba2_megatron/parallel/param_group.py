@@ -94,6 +94,10 @@ class ParamGroup(nn.Module):
         return pieces
 
     @property
+    def fp8_matrices(self) -> list[Tensor]:
+        return [linear.weight for linear in self._linears if linear.compute.fp8]
+
+    @property
     def shapes(self) -> tuple[object, ...]:
         return tuple((copy.shape, *rows) for copy, rows in self.copies)
 

@@ -96,8 +96,8 @@ class Weights:
         return piece[shard * rows : (shard + 1) * rows]
 
     def matrix_sides(self) -> list[int]:
-        """The numbers of rows and of columns in this rank's layers' matrices, each once."""
-        matrices = (matrix for group in self.layers.values() for matrix, _ in group.copies)
+        """The numbers of rows and of columns in this rank's FP8 matrices, each once."""
+        matrices = (matrix for group in self.layers.values() for matrix in group.fp8_matrices)
         return sorted({size for matrix in matrices for size in matrix.shape})
 
     def open_ahead(self) -> None:

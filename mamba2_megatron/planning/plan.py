@@ -14,7 +14,7 @@ from mamba2_megatron.estimation.estimate import Estimate, unsupported_on_gpu
 from mamba2_megatron.estimation.hardware import GIB, Cluster, card_named
 from mamba2_megatron.planning.search import Search
 from mamba2_megatron.training.changes import check_changes
-from mamba2_megatron.training.choices import RecordedRun, newest_manifest, settle
+from mamba2_megatron.training.choices import RecordedRun, newest_manifest, settle, with_bf16_layers
 from mamba2_megatron.training.data_order import resumed_history
 
 SAMPLED_TOKENS = 2**18  # from which the length of documents is judged
@@ -50,6 +50,7 @@ def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = Tru
         if saved := _saved_run(config, data):
             steps_done = saved.step
             recorded = RecordedRun.of(saved)
+            config = with_bf16_layers(config, saved.config)
             segment = resumed_history(config, data, saved).current
             epochs = segment.mixture_after(config.train.steps).epochs()
         if config.data.reset_at_documents:

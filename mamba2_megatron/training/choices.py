@@ -63,7 +63,7 @@ def settle(
     """`config`, which has passed `Config.check`, with nothing left open. A CPU has no `card`."""
     if card is None:
         return config.for_device("cpu").for_ranks(ranks)
-    config = config.for_device("cuda")
+    config = with_bf16_layers(config.for_device("cuda"), recorded.config if recorded else None)
     if recorded is None or not recorded.has_layout_of(config, ranks):
         return config.with_choices(choose(config, ranks, card))
 
@@ -81,6 +81,16 @@ def settle(
             chosen,
         )
     return config.with_choices(chosen)
+
+
+def with_bf16_layers(config: Config, saved: dict[str, Any] | None) -> Config:
+    """An FP8 run keeps the count of its `saved` settings, on any layout, unless one is given."""
+    if config.train.precision != "fp8" or config.train.first_last_layers_bf16 is not None:
+        return config
+    count = config.first_last_layers_bf16
+    if saved and saved["train"]["precision"] == "fp8":
+        count = saved["train"].get("first_last_layers_bf16") or 0  # format 1 had no such layers
+    return replace(config, train=replace(config.train, first_last_layers_bf16=count))
 
 
 def card_of(device: torch.device) -> Card:

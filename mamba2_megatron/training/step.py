@@ -43,7 +43,8 @@ class TrainStep:
 
     Attributes:
         parameters: this rank's fp32 masters by checkpoint name, as DTensors if sharded. Changes
-            made to them in place take effect at the next call.
+            made to them in place take effect at the next call. See `Weights.open_ahead` for the
+            one exception.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class TrainStep:
         micro_batch: int,
         seed: int | None = 0,
         precision: str = "fp32",
+        first_last_layers_bf16: int = 0,
         recompute: str = "none",
         cuda_graphs: bool = True,
         graph_backend: GraphBackend | None = None,
@@ -73,7 +75,11 @@ class TrainStep:
         if mesh.tp is not None:
             tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp, run_eagerly)
         compute = ComputeConfig(
-            tp, recompute, gradient_accumulation_fusion=True, fp8=precision == "fp8"
+            tp,
+            recompute,
+            gradient_accumulation_fusion=True,
+            fp8=precision == "fp8",
+            first_last_layers_bf16=first_last_layers_bf16,
         )
         with torch.device("meta"):
             self.model = LanguageModel(config, compute=compute)
@@ -111,6 +117,7 @@ class TrainStep:
             micro_batch=train.micro_batch,
             seed=None,
             precision=train.precision,
+            first_last_layers_bf16=config.first_last_layers_bf16,
             recompute=train.recompute,
             cuda_graphs=train.cuda_graphs,
         )
