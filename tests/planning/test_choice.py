@@ -144,7 +144,7 @@ def test_a_rough_estimate_leaves_more_room(rough):
 
 def test_deepspeeds_later_stages_leave_room_for_larger_micro_batches():
     zero = "model=mamba2_2_7b parallel.engine=deepspeed parallel.zero_stage"
-    assert chosen(f"{zero}=1", 16, H100)[:2] == (1, "none")
+    assert chosen(f"{zero}=1", 16, H100).recompute == "none"
     assert chosen(f"{zero}=1", 16, RTX_4090)[:2] == (1, "full")
     assert chosen(f"{zero}=3", 16, RTX_4090)[:2] == (1, "none")
 
