@@ -128,8 +128,7 @@ class ShardedWeights(Weights):
             return
         self._prefetch(group)
         self._arriving.pop(group).wait()
-        group.refresh()
-        self._gathered_masters[group] = list(group.masters)
+        self._gathered_masters[group] = group.refresh()
         self._fsdp[group].reshard()
         self._fresh.add(group)
 

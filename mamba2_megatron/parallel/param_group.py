@@ -22,8 +22,12 @@ from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's piece, outside autograd."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not torch.is_grad_enabled():  # a step asks a thousand times, and the context is slow
+        return tensor.to_local()
     with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return tensor.to_local()
 
 
 class ParamGroup(nn.Module):
@@ -75,11 +79,13 @@ class ParamGroup(nn.Module):
         ]
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        """Copy the masters, which FSDP must have gathered, into the working copies."""
-        torch._foreach_copy_(self._copy_pieces, [local(master) for master in self.masters])
+    def refresh(self) -> list[nn.Parameter]:
+        """Copy the masters, which FSDP must have gathered, into the working copies. Return them."""
+        masters = list(self.masters)
+        torch._foreach_copy_(self._copy_pieces, [local(master) for master in masters])
         for linear in self._linears:
             linear.cast_weight(self._fp8_copies)
+        return masters
 
     @cached_property
     def _copy_pieces(self) -> list[Tensor]:

@@ -156,6 +156,7 @@ class Weights:
                 exchange(pp.get_group(), send=(ours, other_end), receive=(theirs, other_end))
             ours += theirs
 
+    @torch.no_grad()
     def gradient_norm(self) -> Tensor:
         """The norm of the whole model's gradient, with the same bits on every rank."""
         # The CPU adds in sequence, which in fp32 loses digits on a large matrix.
