@@ -46,7 +46,14 @@ class EchoGroup(dist.ProcessGroup):
         return _Done()
 
     def all_to_all_single(self, received: Tensor, sent: Tensor, *_: object) -> _Done:
-        received.copy_(sent)
+        if received.shape == sent.shape:
+            received.copy_(sent)
+        elif len(sent):  # flat, with uneven splits: as much of what was sent as fits, over again
+            times, left = divmod(len(received), len(sent))
+            received[: times * len(sent)].view(times, len(sent)).copy_(sent)
+            received[times * len(sent) :].copy_(sent[:left])
+        else:
+            received.normal_()
         return _Done()
 
     # Their names before torch 2.13.

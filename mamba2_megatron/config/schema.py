@@ -87,7 +87,7 @@ class Config:
         """Refuse settings that a job of `world_size` ranks could not run."""
         self._check()
         check_layout(self._job(world_size), self.parallel)
-        self.optim.check_layout(self.parallel, world_size)
+        self.optim.check_layout(self.parallel)
 
     def for_ranks(self, world_size: int) -> Self:
         """These settings, checked, and with the choices of a CPU. `settle` makes a GPU's."""

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 DEFAULT_OPTIMIZER = "adamw"  # which also takes the weights that another kind leaves
 BUILT_IN_OPTIMIZERS = "mamba2_megatron.optim"  # imported only when needed, for it imports torch
+# Each `Role` that is trained. This module cannot import those.
+TRAINED_ROLES = "bias", "convolution", "embedding", "linear", "lm_head", "norm", "recurrence"
 
 
 @dataclass
@@ -31,6 +33,7 @@ class TrainConfig:
     recompute: str = "auto"  # on a GPU, the fastest that fits; none on a CPU
     cuda_graphs: bool = True  # replay the passes without Python
     seed: int = 0
+    z_loss: float = 0.0  # times the squared log-normaliser of the logits, added to the loss
     deterministic: bool = False  # attention on a GPU needs it to repeat bit for bit
     init_from: str | None = None
     valid_every: int = 500  # 0 never validates
@@ -39,7 +42,7 @@ class TrainConfig:
     def check(self) -> None:
         positive = ("steps", "stop_at", "global_batch", "micro_batch", "valid_samples")
         _at_least(1, "train", self, *positive)
-        _at_least(0, "train", self, "seed", "valid_every", "first_last_layers_bf16")
+        _at_least(0, "train", self, "seed", "z_loss", "valid_every", "first_last_layers_bf16")
         if self.seed >= 2**32:
             raise UserError(f"train.seed must be below 2**32, not {self.seed}.")
         _one_of("train.precision", self.precision, "auto", "fp32", "bf16", "fp8")
@@ -58,10 +61,16 @@ class OptimConfig:
     betas: list[float] = MISSING
     eps: float = MISSING
     weight_decay: float = MISSING
+    weight_decay_roles: list[str] = field(
+        default_factory=lambda: [role for role in TRAINED_ROLES if role != "recurrence"]
+    )
     clip: float | None = MISSING  # the largest global gradient norm; null never clips
     backend: str = "torch"  # the library whose fused kernel makes the update
     plugins: list[str] = field(default_factory=list)  # the module that defines `name`, if any
     options: dict[str, Any] = field(default_factory=dict)  # the settings of that kind alone
+
+    def __post_init__(self) -> None:
+        self.weight_decay_roles = sorted(set(self.weight_decay_roles))  # their order is no change
 
     def kind(self) -> "OptimizerKind":
         """The optimizer that `name` selects."""
@@ -84,7 +93,7 @@ class OptimConfig:
         needed = [] if plugin == BUILT_IN_OPTIMIZERS else [plugin]
         return replace(self, plugins=needed, options=options)
 
-    def check_layout(self, parallel: ParallelConfig, world_size: int) -> None:
+    def check_layout(self, parallel: ParallelConfig) -> None:
         """The checks that each kind in use makes for itself."""
         chosen = self.kind()
         declared = asdict(chosen.options)
@@ -95,7 +104,7 @@ class OptimConfig:
             )
         for kind in chosen, self.fallback():
             kind.check(parallel)
-            if reason := kind.unsupported_reason(parallel, world_size):
+            if reason := kind.unsupported_reason(parallel):
                 raise UserError(f"{reason}.")
 
     def _find(self, plugins: Sequence[str]) -> tuple[str, type["OptimizerKind"]]:
@@ -116,6 +125,8 @@ class OptimConfig:
     def check(self) -> None:
         _at_least(0, "optim", self, "lr", "min_lr", "warmup_share", "warmup_steps", "weight_decay")
         _above(0, "optim", self, "eps", "clip")
+        for role in self.weight_decay_roles:
+            _one_of("Each of optim.weight_decay_roles", role, *TRAINED_ROLES)
         if self.warmup_share > 1:
             raise UserError(
                 f"optim.warmup_share is a share of the steps, so at most 1, not "

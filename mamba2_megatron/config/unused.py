@@ -110,6 +110,12 @@ def _unused_by_optimizer(config: Config) -> Iterator[Unused]:
     if optim.warmup_length(steps) >= steps:
         settings = ["optim.min_lr", "optim.schedule", "optim.decay_share"]
         yield Unused(settings, "train.steps", "the warm-up takes all of train.steps")
+    if optim.weight_decay == 0:
+        cause = "optim.weight_decay"
+        yield Unused(["optim.weight_decay_roles"], cause, f"{cause} is 0", "raise that")
+    elif not optim.weight_decay_roles:
+        cause = "optim.weight_decay_roles"
+        yield Unused(["optim.weight_decay"], cause, f"{cause} is empty", "name a role there")
     if optim.name != DEFAULT_OPTIMIZER and (kind := optim.kind()).claims_everything:
         unread = [f"optim.{name}" for name in optim.fallback().reads if name not in kind.reads]
         reason = f"optim={optim.name} does not read it"

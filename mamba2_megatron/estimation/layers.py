@@ -15,7 +15,8 @@ from mamba2_megatron.config.schema import Config
 from mamba2_megatron.estimation import EMBEDDING, HEAD
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import param_specs, stage_layers
-from mamba2_megatron.optim.groups import optimizer_costs
+from mamba2_megatron.optim.costs import WholeTensorCosts, optimizer_costs, whole_tensor_costs
+from mamba2_megatron.optim.dealing import Grid
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 from mamba2_megatron.parallel.tensor import TensorParallel
@@ -65,7 +66,10 @@ class Layers:
         self.letters = dict(zip(self.pattern, pattern, strict=True))  # by kind
         self.fp8_kinds = set(compress(self.pattern, in_fp8))
         self.kinds = [EMBEDDING, *self.letters, HEAD]
-        self.optimizer = optimizer_costs(param_specs(config.model), config.optim)
+        self._specs = param_specs(config.model)
+        self._optim = config.optim
+        self.optimizer = optimizer_costs(self._specs, config.optim)
+        self.whole_tensors = cache(self._whole_tensors)
         self.stages, self.weights = cache(self._stages), cache(self._weights)
         self._parts = cache(self._parts_by_kind)
 
@@ -75,6 +79,19 @@ class Layers:
         stages = [Counter(self.pattern[run.start : run.stop]) for run in runs]
         stages[0][EMBEDDING] = stages[-1][HEAD] = 1
         return stages
+
+    def _whole_tensors(self, rank: int, pp: int, interleave: int, grid: Grid) -> WholeTensorCosts:
+        """The optimizer's work on one pipeline rank, if it needs whole tensors."""
+        if self._optim.kind().elementwise:
+            return WholeTensorCosts(0.0, 0, [])
+        stages = stage_layers(self._model, self._seq_len, pp * interleave)[rank::pp]
+        prefixes = tuple(f"layers.{index}." for stage in stages for index in stage)
+        if rank == 0 or (rank == pp - 1 and self._model.tie_embeddings):
+            prefixes += ("embedding.",)
+        if rank == pp - 1:
+            prefixes += ("norm_f.", "lm_head.")
+        own = [spec for spec in self._specs if spec.name.startswith(prefixes)]
+        return whole_tensor_costs(own, self._optim, grid)
 
     def _weights(self, tp: int, sp: bool, shards: int) -> dict[str, LayerWeights]:
         return {kind: _share(parts, tp, shards) for kind, parts in self._parts(tp, sp).items()}

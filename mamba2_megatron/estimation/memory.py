@@ -115,12 +115,13 @@ def _moments(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> lis
 
     others_saved = saved - _saved(work, rank.stages[0], by_kind)
     embedding = by_kind[EMBEDDING].scratch if EMBEDDING in rank.layers else 0
+    closing = max(per_reduced * held.largest_end, rank.whole_tensors.scratch_bytes)
     return [
         _Moment(saved, scratch, of_earlier_passes),
         _Moment(
             others_saved, embedding + leaving, of_earlier_passes if others_saved else of_blocks
         ),
-        _Moment(0, per_reduced * held.largest_end, per_reduced * held.shard),
+        _Moment(0, closing, per_reduced * held.shard),
     ]
 
 

@@ -146,7 +146,8 @@ def _around_the_passes(work: Workload, rank: Rank) -> tuple[Cost, Cost]:
     per_part = hardware.HOST_PART_SECONDS + hardware.HOST_DTENSOR_SECONDS * (work.layout.tp > 1)
     optimizer = work.layers.optimizer
     moved = (FP32 + optimizer.bytes_moved) * held.shard  # the norm reads the gradients too
-    kernels = Kernels(moved, 1, optimizer.flops * held.shard, hardware.MATMUL_EFFICIENCY)
+    kernels = Kernels(moved, 1, rank.whole_tensors.flops, hardware.MATMUL_EFFICIENCY)
     update = Cost(gpu_seconds(work, kernels), per_part * held.parts)
+    update += blocking(work, rank.whole_tensors.transfers)
     shared = blocking(work, traffic.shared_gradients(work, rank))
     return gather, reduce + replicate + shared + update

@@ -149,7 +149,7 @@ def shared_gradients(work: Workload, rank: Rank) -> list[Transfer]:
 def bytes_sent(work: Workload, rank: Rank) -> dict[str, float]:
     """In one step, on each axis that has several ranks, by the context rank that sends most."""
     network, micro_batches = Network(work), work.micro_batches
-    counts = Counter(shared_gradients(work, rank))
+    counts = Counter(shared_gradients(work, rank) + rank.whole_tensors.transfers)
     counts[residual_transfer(work)] += micro_batches * rank.residuals_sent
     for group in whole_step_groups(work, rank):
         counts.update(group)

@@ -9,6 +9,8 @@ from mamba2_megatron.estimation import EMBEDDING, ENDS, HEAD
 from mamba2_megatron.estimation.hardware import Cluster
 from mamba2_megatron.estimation.layers import Layers
 from mamba2_megatron.model.cost import FP32, LayerCost, LocalShape
+from mamba2_megatron.optim.costs import WholeTensorCosts
+from mamba2_megatron.optim.dealing import Grid
 
 
 class Held(NamedTuple):
@@ -37,6 +39,7 @@ class Rank:
     ends: list[str]  # the ends whose matrices it holds. A tied matrix counts once
     residuals_sent: int  # for each micro-batch, forward and backward. It receives as many
     held: Held
+    whole_tensors: WholeTensorCosts  # of an optimizer that needs them
 
     @property
     def blocks(self) -> dict[str, int]:
@@ -138,7 +141,9 @@ class Workload:
         layers = stages[0] if len(stages) == 1 else sum(stages, Counter())
         ends = [end for end in ENDS if end in layers][: 1 if self.model.tie_embeddings else 2]
         sent = 2 * len(stages) - (EMBEDDING in layers) - (HEAD in layers)
-        return Rank(index, stages, layers, ends, sent, self._held(layers, ends))
+        grid = Grid(self.replicas, self.shards, self.layout.tp)
+        whole_tensors = self.layers.whole_tensors(index, pp, self.layout.interleave, grid)
+        return Rank(index, stages, layers, ends, sent, self._held(layers, ends), whole_tensors)
 
     def _held(self, layers: Counter[str], ends: list[str]) -> Held:
         every = [(self.weights[kind], n) for kind, n in layers.items()]

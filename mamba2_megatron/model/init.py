@@ -56,6 +56,7 @@ def stacked(
     fill: Fill,
     role: Role,
     shared: Collection[str] = (),
+    scalar_outputs: Collection[str] = (),
 ) -> list[ParamSpec]:
     """Parts that are divided among ranks by rows, but for the `shared` ones, which all hold."""
     return [
@@ -68,22 +69,31 @@ def stacked(
             part=part,
             split=None if part in shared else 0,
             partial_gradient=part in shared,
+            scalar_outputs=part in scalar_outputs,
         )
         for part, count in rows.items()
     ]
 
 
 def linear(
-    parameter: str, rows: dict[str, int], in_features: int, shared: Collection[str] = ()
+    parameter: str,
+    rows: dict[str, int],
+    in_features: int,
+    shared: Collection[str] = (),
+    scalar_outputs: Collection[str] = (),
 ) -> list[ParamSpec]:
     """The weight of a `ColumnParallelLinear`, as parts with those names and numbers of rows."""
-    return stacked(parameter, rows, (in_features,), by_fan_in(in_features), Role.LINEAR, shared)
+    fill = by_fan_in(in_features)
+    return stacked(parameter, rows, (in_features,), fill, Role.LINEAR, shared, scalar_outputs)
 
 
 def input_projection(
-    rows: dict[str, int], d_model: int, shared: Collection[str] = ()
+    rows: dict[str, int],
+    d_model: int,
+    shared: Collection[str] = (),
+    scalar_outputs: Collection[str] = (),
 ) -> list[ParamSpec]:
-    return linear("in_proj.weight", rows, d_model, shared)
+    return linear("in_proj.weight", rows, d_model, shared, scalar_outputs)
 
 
 def output_projection(d_model: int, d_inner: int, residual_branches: int) -> list[ParamSpec]:

@@ -13,7 +13,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model import init
 from mamba2_megatron.model.block import AddNorm, Block, Hidden
-from mamba2_megatron.model.loss import TokenLosses, linear_cross_entropy, token_losses
+from mamba2_megatron.model.loss import Loss, TokenLosses, linear_cross_entropy, token_losses
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
 from mamba2_megatron.parallel.embedding import VocabParallelEmbedding
@@ -86,14 +86,19 @@ class LanguageModel(nn.Module):
         )
 
     def loss(
-        self, tokens: Tensor, targets: Tensor, weights: Tensor, documents: Tensor | None = None
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        documents: Tensor | None = None,
+        z_loss: float = 0.0,
     ) -> Tensor:
-        """The sum of each token's cross-entropy and auxiliary loss, times its weight (b, T).
+        """The sum of the tokens' cross-entropies, z-losses and auxiliary losses, by `weights`.
 
         Unlike `forward`, it never holds all the logits.
         """
         hidden = self.run_layers(self.embed(tokens), self.context(documents, tokens.device))
-        loss = self.cross_entropy(hidden, targets, weights)
+        loss = self.cross_entropy(hidden, targets, weights, z_loss).total
         aux_loss = self.aux_loss(hidden, weights)
         return loss if aux_loss is None else loss + aux_loss
 
@@ -124,19 +129,26 @@ class LanguageModel(nn.Module):
         """(b, T, d) of all the tokens, for a matmul with `head_weight`."""
         return self.tp.gather_input(self.norm_f(hidden, self.head_weight)[0])
 
-    def cross_entropy(self, hidden: Hidden, targets: Tensor, weights: Tensor) -> Tensor:
+    def cross_entropy(
+        self, hidden: Hidden, targets: Tensor, weights: Tensor, z_loss: float = 0.0
+    ) -> Loss:
         vocab_size = self.config.vocab_size
         return linear_cross_entropy(
-            self.head_input(hidden), self.head_weight, targets, weights, vocab_size, self.tp
+            self.head_input(hidden), self.head_weight, targets, weights, vocab_size, self.tp, z_loss
         )
 
     def token_losses(
-        self, head_input: Tensor, targets: Tensor, weights: Tensor, d_head: Tensor | None = None
+        self,
+        head_input: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        d_head: Tensor | None = None,
+        z_loss: float = 0.0,
     ) -> TokenLosses:
         """Outside autograd. The LM head's gradient is added to `d_head`, if that is given."""
         vocab_size = self.config.vocab_size
         return token_losses(
-            head_input, self.head_weight, targets, weights, vocab_size, self.tp, d_head
+            head_input, self.head_weight, targets, weights, vocab_size, self.tp, d_head, z_loss
         )
 
     def aux_loss(self, hidden: Hidden, weights: Tensor) -> Tensor | None:

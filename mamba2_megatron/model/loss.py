@@ -2,6 +2,7 @@
 
 `hidden` is (b, T, d). `weight` is this rank's rows of the LM head, perhaps followed by padding.
 `targets` and `weights` are (b, T), on the device: each token's loss is multiplied by its weight.
+`z_loss` times a token's squared log-normaliser is minimised too, and is reported apart.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +23,16 @@ CHUNK_TOKENS = 4096
 
 class TokenLosses(NamedTuple):
     losses: Tensor  # (b, T), weighted
-    d_hidden: Tensor | None  # the gradient of their sum
+    z_losses: Tensor | None  # likewise, unless `z_loss` is 0
+    d_hidden: Tensor | None  # the gradient of the sum of both
+
+
+class Loss(NamedTuple):
+    """Weighted sums over the tokens."""
+
+    total: Tensor  # of the other two. Only this one has a gradient
+    cross_entropy: Tensor
+    z_loss: Tensor | None
 
 
 def linear_cross_entropy(
@@ -32,12 +42,15 @@ def linear_cross_entropy(
     weights: Tensor,
     vocab_size: int,
     tp: TensorParallel,
-) -> Tensor:
-    """The weighted sum of the tokens' losses: a scalar that autograd can do anything with."""
+    z_loss: float = 0.0,
+) -> Loss:
+    """Its `total` is a scalar that autograd can do anything with."""
     if weights.requires_grad:
         raise ValueError("the tokens' weights take no gradient: detach them")
     differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _Loss.apply(hidden, weight, targets, weights, vocab_size, tp, differentiate)
+    return Loss(
+        *_Loss.apply(hidden, weight, targets, weights, vocab_size, tp, z_loss, differentiate)
+    )
 
 
 @torch.no_grad()
@@ -49,6 +62,7 @@ def token_losses(
     vocab_size: int,
     tp: TensorParallel,
     d_weight: Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> TokenLosses:
     """The same outside autograd. Given `d_weight`, this adds the weight's gradient to it.
 
@@ -60,6 +74,8 @@ def token_losses(
     local_targets = targets.flatten() - tp.rank * rows
     weights = weights.flatten()
     d_flat = None if d_weight is None else torch.empty_like(flat)
+    wide = torch.promote_types(flat.dtype, torch.float32)
+    z_losses = flat.new_empty(len(flat), dtype=wide) if z_loss else None
     losses = []
     for start in range(0, len(flat), CHUNK_TOKENS):
         chunk = slice(start, start + CHUNK_TOKENS)
@@ -70,6 +86,8 @@ def token_losses(
             local_targets[chunk],
             normaliser=None if tp.group is None else _normaliser(real, tp),
             gradient_weights=None if d_weight is None else weights[chunk],
+            z_loss=z_loss,
+            z_losses=None if z_losses is None else z_losses[chunk],
         )
         losses.append(loss)
         if d_flat is not None and d_weight is not None:
@@ -80,7 +98,9 @@ def token_losses(
     if tp.group is not None:
         tp.communicate(dist.all_reduce, result)
     return TokenLosses(
-        result.view(targets.shape), None if d_flat is None else d_flat.view_as(hidden)
+        result.view(targets.shape),
+        None if z_losses is None else z_losses.mul_(weights).view(targets.shape),
+        None if d_flat is None else d_flat.view_as(hidden),
     )
 
 
@@ -94,23 +114,27 @@ class _Loss(torch.autograd.Function):
         weights: Tensor,
         vocab_size: int,
         tp: TensorParallel,
+        z_loss: float,
         differentiate: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         device = hidden.device.type
         wide = torch.promote_types(weight.dtype, torch.float32)
         d_weight = torch.zeros_like(weight, dtype=wide) if differentiate else None
         with torch.autocast(device, enabled=False):  # the norm before has chosen the dtype
-            losses, d_hidden = token_losses(
-                hidden, weight.to(hidden.dtype), targets, weights, vocab_size, tp, d_weight
+            losses, z_losses, d_hidden = token_losses(
+                hidden, weight.to(hidden.dtype), targets, weights, vocab_size, tp, d_weight, z_loss
             )
         ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
-        return losses.sum(dim=1).sum()
+        plain = losses.sum(dim=1).sum()
+        z_sum = None if z_losses is None else z_losses.sum()
+        ctx.mark_non_differentiable(*(term for term in (plain, z_sum) if term is not None))
+        return plain.clone() if z_sum is None else plain + z_sum, plain, z_sum
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, factor: Tensor, *_: object) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden * factor, d_weight * factor, None, None, None, None, None
+        return d_hidden * factor, d_weight * factor, None, None, None, None, None, None
 
 
 def _normaliser(logits: Tensor, tp: TensorParallel) -> Tensor:

@@ -1,11 +1,11 @@
 """Which kind of optimizer updates each weight, and with how much weight decay."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from mamba2_megatron.config.training import OptimConfig
-from mamba2_megatron.optim.kind import FP32_BYTES, OptimizerKind, Shape, Slot, UpdateCost
+from mamba2_megatron.optim.dealing import Shape
+from mamba2_megatron.optim.kind import OptimizerKind, Slot, UpdateCost
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 
@@ -36,14 +36,6 @@ class OptimizerGroup(NamedTuple):
         return self.kind.config.weight_decay if self.decays else 0.0
 
 
-class OptimizerCosts(NamedTuple):
-    """For the planner. Each is the mean over a model's parameters."""
-
-    state_bytes: float  # beside the master weight
-    bytes_moved: float  # by an update
-    flops: float
-
-
 def assign_groups(specs: Iterable[ParamSpec], config: OptimConfig) -> dict[str, OptimizerGroup]:
     """The group of each weight, by its name. The fallback takes those left unclaimed."""
     chosen, fallback, untrained = config.kind(), config.fallback(), _Untrained(config)
@@ -53,17 +45,16 @@ def assign_groups(specs: Iterable[ParamSpec], config: OptimConfig) -> dict[str, 
             return untrained
         return chosen if chosen.claims(spec) else fallback
 
-    return {spec.name: OptimizerGroup(kind_of(spec), spec.weight_decay) for spec in specs}
+    decayed = config.weight_decay_roles
+    return {spec.name: OptimizerGroup(kind_of(spec), spec.role in decayed) for spec in specs}
 
 
-def optimizer_costs(specs: list[ParamSpec], config: OptimConfig) -> OptimizerCosts:
+def by_group(
+    specs: Collection[ParamSpec], config: OptimConfig
+) -> dict[OptimizerGroup, list[ParamSpec]]:
+    """The weights of each group, in their own order."""
     groups = assign_groups(specs, config)
-    state_bytes = bytes_moved = flops = 0.0
+    members: dict[OptimizerGroup, list[ParamSpec]] = {}
     for spec in specs:
-        kind = groups[spec.name].kind
-        state_bytes += FP32_BYTES * sum(map(math.prod, kind.state_shapes(spec.shape).values()))
-        cost = kind.update_cost(spec.shape)
-        bytes_moved += cost.bytes_moved
-        flops += cost.flops
-    count = sum(math.prod(spec.shape) for spec in specs)
-    return OptimizerCosts(state_bytes / count, bytes_moved / count, flops / count)
+        members.setdefault(groups[spec.name], []).append(spec)
+    return members

@@ -1,21 +1,20 @@
-"""The default engine's optimizer: clipping, and each kind's update on this rank's shards."""
+"""The default engine's optimizer: clipping, and each kind's update of this rank's weights."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.config.training import OptimConfig
-from mamba2_megatron.optim.groups import OptimizerGroup, assign_groups
-from mamba2_megatron.optim.kind import Slot
-from mamba2_megatron.parallel.param_group import local
+from mamba2_megatron.optim.dealer import Place
+from mamba2_megatron.optim.groups import by_group
+from mamba2_megatron.optim.updaters import new_updater
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 
 class Optimizer:
-    """Holds the optimizer's state, and hands each kind plain local tensors.
+    """Holds the optimizer's state. Every rank builds it, and takes each step.
 
     Args:
         parameters: this rank's fp32 masters by checkpoint name, as DTensors if sharded.
@@ -30,24 +29,13 @@ class Optimizer:
     ) -> None:
         self._parameters = parameters
         self._clip = config.clip
-        self._members: dict[OptimizerGroup, list[str]] = {}
-        self._states: dict[str, Mapping[str, Tensor]] = {}
-        self._updates: dict[str, Tensor] = {}
-        self.state: dict[str, Piece] = {}
-
-        groups = assign_groups(specs.values(), config)
-        for name, weight in self.weights().items():
-            kind = groups[name].kind
-            if not kind.elementwise and weight.box.shape != weight.box.whole:
-                raise ValueError(f"{kind.name} is not elementwise, and {name} is sharded")
-            self._states[name] = kind.new_state(weight.values)
-            self._updates[name] = weight.values.new_zeros(())
-            for key, values in self._states[name].items():
-                piece = replace(weight, values=values) if kind.elementwise else Piece.of(values)
-                self.state[f"{name}/{key}"] = piece
-            # Transformer Engine refuses an empty shard. Apex, if one comes last, drops a launch.
-            if weight.values.numel():
-                self._members.setdefault(groups[name], []).append(name)
+        first = next(iter(parameters.values()))
+        place = Place(first.device) if config.kind().elementwise else Place.of(first)
+        self._updaters = [
+            new_updater(group, {spec.name: parameters[spec.name] for spec in some}, some, place)
+            for group, some in by_group(specs.values(), config).items()
+        ]
+        self.state = {name: piece for one in self._updaters for name, piece in one.state.items()}
 
     def weights(self) -> dict[str, Piece]:
         """Views made afresh, since FSDP may move a parameter's storage."""
@@ -55,19 +43,16 @@ class Optimizer:
 
     def set_updates(self, count: int) -> None:
         """How many updates the state has seen."""
-        for updates in self._updates.values():
-            updates.fill_(count)
+        for updater in self._updaters:
+            for updates in updater.updates.values():
+                updates.fill_(count)
 
     @torch.no_grad()
     def step(self, lr: float, grad_norm: Tensor, skip: Tensor) -> None:
-        """Nothing changes if `skip`, a float on the device, is 1."""
-        divisor = None if self._clip is None else (grad_norm.float() / self._clip).clamp(min=1)
-        for group, names in self._members.items():
-            slots = [self._slot(name) for name in names]
-            group.kind.step(slots, lr, group.weight_decay, divisor, skip)
+        """No weight or state changes if `skip`, a float on the device, is 1.
 
-    def _slot(self, name: str) -> Slot:
-        parameter = self._parameters[name]
-        assert parameter.grad is not None
-        gradient = local(parameter.grad).contiguous()
-        return Slot(local(parameter), gradient, self._states[name], self._updates[name])
+        The gradients may be overwritten.
+        """
+        divisor = None if self._clip is None else (grad_norm.float() / self._clip).clamp(min=1)
+        for updater in self._updaters:
+            updater.step(lr, divisor, skip)

@@ -9,8 +9,9 @@ from torch import Tensor
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import param_specs
+from mamba2_megatron.optim.dealing import Shape
 from mamba2_megatron.optim.groups import assign_groups
-from mamba2_megatron.optim.kind import OptimizerKind, Shape, Slot
+from mamba2_megatron.optim.kind import MatrixKind, OptimizerKind, Slot
 
 
 def check_optimizer(config: Config, device: torch.device) -> None:
@@ -23,14 +24,21 @@ def check_optimizer(config: Config, device: torch.device) -> None:
     kind.check_device(device)
     specs = param_specs(config.model)
     groups = assign_groups(specs, optim)
-    claimed = [spec.shape for spec in specs if groups[spec.name].kind.name == kind.name]
+    claimed = [spec for spec in specs if groups[spec.name].kind.name == kind.name]
     if not claimed:
         raise UserError(
             f"optim={kind.name} claims none of this model's weights, so {fallback.name} would "
             "update them all. Leave it out, or mend its `claims`."
         )
+    of_matrices = isinstance(kind, MatrixKind)
+    if of_matrices and (vectors := [spec for spec in claimed if len(spec.shape) < 2]):
+        raise UserError(
+            f"optim={kind.name} updates matrices, and claims {vectors[0].name} of shape "
+            f"{vectors[0].shape}. Mend that weight's role, or the optimizer's `claims`."
+        )
     # A kind that needs whole weights may need their true shapes too.
-    shape = (6, 8) if kind.elementwise else min(claimed, key=math.prod)
+    smallest = min((spec.shape for spec in claimed), key=math.prod)
+    shape = (8, 16) if kind.elementwise or of_matrices else smallest
     expected = _after_three_updates(lambda: kind, shape, device)
     if not _agree(_after_three_updates(optim.kind, shape, device), expected):
         raise UserError(

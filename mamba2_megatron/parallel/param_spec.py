@@ -48,6 +48,9 @@ class ParamSpec:
     split: int | None = 0  # the dimension that tensor parallelism divides, if any
     partial_gradient: bool = False  # not divided, but each rank sees only some of its uses
     may_pad: bool = False  # the layer ignores any rows that follow its parameter's own
+    # Each row gives a number of its own, such as a head's step size or an expert's score. An
+    # optimizer that mixes a matrix's rows should leave these alone.
+    scalar_outputs: bool = False
 
     @property
     def name(self) -> str:
@@ -56,10 +59,6 @@ class ParamSpec:
     @property
     def trainable(self) -> bool:
         return self.role not in (Role.CONSTANT, Role.STATE)
-
-    @property
-    def weight_decay(self) -> bool:
-        return self.trainable and self.role != Role.RECURRENCE
 
     def under(self, module: str) -> "ParamSpec":
         return replace(self, parameter=f"{module}.{self.parameter}")

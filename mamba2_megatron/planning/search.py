@@ -53,7 +53,7 @@ class Search:
         sharding = [None, per_node] if self._gpus // grid.pp > per_node else [None]
         for sp, interleave, shard_within in product({False, grid.tp > 1}, INTERLEAVES, sharding):
             layout = replace(grid, sp=sp, interleave=interleave, shard_within=shard_within)
-            optimizer = self._config.optim.kind().unsupported_reason(layout, self._gpus)
+            optimizer = self._config.optim.kind().unsupported_reason(layout)
             if not (self._job.unsupported_reason(layout) or optimizer):
                 yield layout
 

@@ -155,7 +155,8 @@ def _what_defines_a_run(config: dict[str, Any], data: dict[str, Any]) -> dict[st
         "optim": asdict(OptimConfig(**config["optim"])),
         "data": asdict(DataConfig(**config["data"]))
         | {key: data[key] for key in ("order_version", "tokenizer")},
-        "train": {key: config["train"][key] for key in ("seed", "global_batch", "steps")},
+        "train": {key: config["train"][key] for key in ("seed", "global_batch", "steps")}
+        | {"z_loss": config["train"].get("z_loss", 0.0)},
     }
     return {
         f"{group}.{key}": value

@@ -32,11 +32,13 @@ class Stages:
         layers: list[range],
         weights: Weights,
         statistics: LayerStatistics,
+        z_loss: float,
     ) -> None:
         self._model = model
         self._layers = layers
         self._weights = weights
         self._statistics = statistics
+        self._z_loss = z_loss
         self._in_flight: dict[tuple[MicroBatch, int], _InFlight] = {}
 
     def residual_shape(self, batch: MicroBatch) -> tuple[int, ...]:
@@ -91,6 +93,10 @@ class Stages:
         )
 
     def _losses(self, batch: MicroBatch, head_input: Tensor, d_head: Tensor | None) -> TokenLosses:
-        found = self._model.token_losses(head_input, batch.targets, batch.weights, d_head)
+        model = self._model
+        z_loss = 0.0 if d_head is None else self._z_loss  # validation has none
+        found = model.token_losses(head_input, batch.targets, batch.weights, d_head, z_loss)
+        if found.z_losses is not None:
+            self._statistics.add_z_loss(model.tp.local_tokens(found.z_losses).sum())
         torch.sum(found.losses, dim=1, out=batch.losses)
         return found

@@ -1,4 +1,4 @@
-"""The layers' auxiliary loss and statistics, added up over a step's micro-batches and ranks."""
+"""The extra losses and the layers' statistics, added up over a step's micro-batches and ranks."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from torch import Tensor
 from mamba2_megatron.model.language_model import LanguageModel
 
 AUX_LOSS = "aux_loss"
+Z_LOSS = "z_loss"
 
 
 class LayerStatistics:
@@ -19,14 +20,16 @@ class LayerStatistics:
         values: by name. After `finish`, they are means over the tokens of the global batch.
     """
 
-    def __init__(self, model: LanguageModel, device: torch.device) -> None:
+    def __init__(self, model: LanguageModel, device: torch.device, has_z_loss: bool) -> None:
         shapes = {
             f"{block.prefix}.{name}": shape
             for block in model.blocks
             for name, shape in block.mixer.statistic_shapes.items()
         }
-        if any(block.mixer.has_aux_loss for block in model.blocks):
-            shapes = {AUX_LOSS: (), **shapes}
+        has_aux_loss = any(block.mixer.has_aux_loss for block in model.blocks)
+        losses = [AUX_LOSS] * has_aux_loss + [Z_LOSS] * has_z_loss
+        self._loss_count = len(losses)
+        shapes = dict.fromkeys(losses, ()) | shapes
         sizes = [math.prod(shape) for shape in shapes.values()]
         self._totals = torch.zeros(sum(sizes), device=device)
         runs = self._totals.split(sizes) if shapes else ()
@@ -45,11 +48,15 @@ class LayerStatistics:
         for name, value in (statistics or {}).items():
             self.values[name].add_(value)
 
+    def add_z_loss(self, z_loss: Tensor) -> None:
+        """Weighted, and summed over this rank's tokens of one micro-batch."""
+        self.values[Z_LOSS].add_(z_loss)
+
     def finish(self, own_tokens: int, data_ranks: int) -> None:
         """Each of the `data_ranks` data- and context-parallel ranks has seen `own_tokens`."""
         if not self.values:
             return
-        self._totals[AUX_LOSS in self.values :] /= own_tokens
+        self._totals[self._loss_count :] /= own_tokens
         if dist.is_initialized():
             dist.all_reduce(self._totals)
         self._totals /= data_ranks * self._copies

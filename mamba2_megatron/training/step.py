@@ -38,6 +38,7 @@ class TrainStep:
     Args:
         seq_len: used only to balance the pipeline stages.
         seed: of the initial weights. With None they are left unset, for the caller to load.
+        z_loss: the coefficient of the squared log-normaliser, whose term goes to `statistics`.
         cuda_graphs: replay the passes on a GPU. The bits are the same.
         graph_backend: replay them through this, on any device.
 
@@ -59,6 +60,7 @@ class TrainStep:
         precision: str = "fp32",
         first_last_layers_bf16: int = 0,
         recompute: str = "none",
+        z_loss: float = 0.0,
         cuda_graphs: bool = True,
         graph_backend: GraphBackend | None = None,
     ) -> None:
@@ -90,10 +92,10 @@ class TrainStep:
             self.model, layers, self._pipeline.stages, mesh, DTYPES[precision], device, run_eagerly
         )
         self.parameters: dict[str, nn.Parameter] = self.weights.masters
-        self.statistics = LayerStatistics(self.model, device)
+        self.statistics = LayerStatistics(self.model, device, has_z_loss=z_loss > 0)
         own_blocks = map(self.model.blocks.__getitem__, self.weights.layers)
         self._stateful = [b for b in own_blocks if any(p.role == Role.STATE for p in b.param_specs)]
-        self._stages = Stages(self.model, layers, self.weights, self.statistics)
+        self._stages = Stages(self.model, layers, self.weights, self.statistics, z_loss)
         has_graphs = cuda_graphs and (graph_backend is not None or device.type == "cuda")
         self._replayer = Replayer(
             self._stages,
@@ -119,6 +121,7 @@ class TrainStep:
             precision=train.precision,
             first_last_layers_bf16=config.first_last_layers_bf16,
             recompute=train.recompute,
+            z_loss=train.z_loss,
             cuda_graphs=train.cuda_graphs,
         )
 

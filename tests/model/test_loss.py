@@ -52,3 +52,19 @@ def test_the_train_step_takes_the_weights_too(batch):
     assert relative_error(step.forward_backward(*batch), exact) < 1e-6
     for name in "embedding.weight", "layers.0.mixer.A_log", "layers.2.mixer.out_proj.weight":
         assert relative_error(step.parameters[name].grad, model.get_parameter(name).grad) < 1e-5
+
+
+def test_the_z_loss_is_minimised_and_reported_apart(batch):
+    tokens, documents, weights = batch
+    step, model = Run().build(z_loss=0.1), LanguageModel(HYBRID)
+    shares = weights / weights.numel()
+    plain = by_torch(model, tokens, documents, shares)
+    z_loss = (0.1 * model(tokens[:, :-1], documents).logsumexp(2).square() * shares).sum()
+    ours = model.loss(tokens[:, :-1], tokens[:, 1:], shares, documents, z_loss=0.1)
+    assert relative_error(ours, plain + z_loss) < 1e-6
+    assert relative_error(step.forward_backward(*batch), plain) < 1e-6
+    assert step.statistics.as_floats() == {"z_loss": pytest.approx(z_loss.item())}
+    found, exact = (torch.autograd.grad(x, model.head_weight)[0] for x in (ours, plain + z_loss))
+    assert relative_error(found, exact) < 1e-5
+    assert relative_error(step.parameters["embedding.weight"].grad, exact) < 1e-5
+    assert step.total_loss(tokens, documents) == Run().build().total_loss(tokens, documents)

@@ -97,13 +97,6 @@ def test_the_same_batch_gives_the_same_bits():
     torch.testing.assert_close(gradients(first), gradients(second), rtol=0, atol=0)
 
 
-def test_only_the_recurrences_own_parameters_escape_weight_decay():
-    parts = Run().build().weights.parts
-    assert {name for name, part in parts.items() if not part.weight_decay} == {
-        f"layers.{index}.mixer.{name}" for index in (0, 3) for name in ("A_log", "D", "dt_bias")
-    }
-
-
 def test_the_hot_path_is_lean(monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_TOKENS", 20)
     run = Run(replace(HYBRID, pattern="MMM"), precision="bf16", seq_len=30, packed=False)

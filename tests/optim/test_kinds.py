@@ -12,7 +12,8 @@ from mamba2_megatron.config.load import load_config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.optim import OptimizerKind
-from mamba2_megatron.optim.groups import optimizer_costs
+from mamba2_megatron.optim.costs import optimizer_costs
+from mamba2_megatron.optim.muon import Muon
 from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.optim.selfcheck import check_optimizer
 from mamba2_megatron.parallel.param_spec import Role
@@ -63,6 +64,13 @@ class ForUntiedHeads(Lion):
         return spec.role == Role.LM_HEAD
 
 
+class MuonForAll(Muon):
+    name = "all"
+
+    def claims(self, spec):
+        return True
+
+
 class Drifts(OptimizerKind):
     name = "drifts"
 
@@ -71,7 +79,15 @@ class Drifts(OptimizerKind):
             slot.weight.add_(slot.updates + 1)
 
 
-OPTIMIZERS = [Lion, RowNormalised, FalselyElementwise, CountsByItself, ForUntiedHeads, Drifts]
+OPTIMIZERS = [
+    Lion,
+    RowNormalised,
+    FalselyElementwise,
+    CountsByItself,
+    ForUntiedHeads,
+    MuonForAll,
+    Drifts,
+]
 
 
 def settings(overrides, ranks=1):
@@ -82,7 +98,7 @@ def optimizer_of(name, weights, specs):
     return Optimizer(weights, specs, optim(name=name, plugins=[__name__]))
 
 
-@pytest.mark.parametrize("name", ["adamw", "lion", "rows", "drifts"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "lion", "rows", "drifts"])
 def test_a_skipped_step_leaves_no_trace_under_any_kind(name):
     def after(gradient_scales):
         weight = torch.ones(3, 4)
@@ -123,9 +139,6 @@ def test_state_cannot_be_replaced_by_a_tensor_that_would_not_be_saved():
 @pytest.mark.parametrize(
     ("overrides", "ranks", "message"),
     [
-        ("optim=rows", 2, "optim=rows needs whole weights"),
-        ("optim=rows parallel.tp=2", 2, "optim=rows needs whole weights"),
-        ("optim=rows parallel.cp=2", 2, "optim=rows needs whole weights"),
         ("optim=unit parallel.engine=deepspeed", 1, "optim=unit does not support DeepSpeed"),
         (
             "optim=lion parallel.engine=deepspeed parallel.offload_optimizer=true",
@@ -137,9 +150,10 @@ def test_state_cannot_be_replaced_by_a_tensor_that_would_not_be_saved():
         ("optim.options.beta1=0.9", 1, "optim=adamw has no option optim.options.beta1"),
         ("optim=rows optim.eps=1e-6", 1, "optim.eps has no effect, because optim=rows does not"),
         ("optim=loin", 1, "--plugin"),
-        ("optim.name=loin", 1, "Choose from: adamw, lion"),
+        ("optim.name=loin", 1, "Choose from: adamw, muon, lion"),
         ("optim=unit", 1, "updates the shards of a weight differently"),
         ("optim=counts", 1, "a resumed run would differ"),
+        ("optim=all", 1, "updates matrices, and claims layers.0."),
         ("optim=heads", 1, "claims none of this model's weights"),
     ],
 )
@@ -148,8 +162,8 @@ def test_what_an_optimizer_cannot_do_is_refused_by_name(overrides, ranks, messag
         check_optimizer(settings(overrides, ranks), CPU)
 
 
-@pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.shard_within=1"])
-def test_an_optimizer_that_needs_whole_weights_takes_the_layouts_that_keep_them(layout):
+@pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.tp=2", "parallel.cp=2"])
+def test_an_optimizer_that_needs_whole_weights_takes_any_layout(layout):
     config = settings(f"optim=rows {layout}", ranks=2)
     check_optimizer(config, CPU)
     assert (config.optim.name, config.optim.plugins) == ("rows", [__name__])
@@ -162,8 +176,8 @@ def test_settings_name_a_plugin_and_never_import_it():
 
 def test_the_planner_is_told_each_kinds_bytes():
     specs = param_specs(load_config().model)
-    assert optimizer_costs(specs, optim()) == (8, 32, 0)
+    assert optimizer_costs(specs, optim()) == (8, 32)
     sizes = [(math.prod(part.shape), "_proj" in part.name) for part in specs]
     share = sum(size for size, linear in sizes if linear) / sum(size for size, _ in sizes)
     costs = optimizer_costs(specs, optim(name="lion", plugins=[__name__]))
-    assert costs == pytest.approx((8 - 4 * share, 32 - 8 * share, 0))
+    assert costs == pytest.approx((8 - 4 * share, 32 - 8 * share))

@@ -27,7 +27,7 @@ class Mixture(Mixer):
         matrix = dict(fill=init.by_fan_in(d), role=Role.LINEAR, dtype="compute", **whole)
         self.param_specs = [
             ParamSpec("experts", (EXPERTS, d, d), **matrix),
-            ParamSpec("router.weight", (EXPERTS, d), **matrix),
+            ParamSpec("router.weight", (EXPERTS, d), scalar_outputs=True, **matrix),
         ]
         self.experts = nn.Parameter(torch.empty(EXPERTS, d, d))
         self.router = nn.Linear(d, EXPERTS, bias=False)

@@ -104,6 +104,7 @@ def test_a_full_disk_is_explained_and_spares_earlier_checkpoints(unbroken, halfw
         "optim.lr=0.1",
         "optim.warmup_steps=3",
         "optim.weight_decay=0.5",
+        "train.z_loss=0.001",
     ],
 )
 def test_a_change_is_named_unless_it_is_allowed(unbroken, override):

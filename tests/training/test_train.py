@@ -27,7 +27,7 @@ def test_the_run_is_a_textbook_loop_with_the_papers_recipe(unbroken):
     data = TrainingData(config.data, seed=0, vocab_size=config.model.vocab_size)
     model = LanguageModel(config.model)
     model.load_stored({part.name: part.initial(0) for part in model.param_specs})
-    exempt = {part.parameter for part in model.param_specs if not part.weight_decay}
+    exempt = {part.parameter for part in model.param_specs if part.role == "recurrence"}
     assert {"A_log", "D", "dt_bias"} <= {name.rpartition(".")[2] for name in exempt}
     groups = [
         {"params": [parameter], "weight_decay": 0 if name in exempt else 0.1}

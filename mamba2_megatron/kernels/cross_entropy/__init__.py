@@ -13,6 +13,8 @@ def cross_entropy(
     *,
     normaliser: Tensor | None = None,
     gradient_weights: Tensor | None = None,
+    z_loss: float = 0.0,
+    z_losses: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """Return the fp32 loss (n,) of each row. This op is outside autograd.
@@ -24,6 +26,9 @@ def cross_entropy(
         normaliser: (n,) the log-sum-exp over the whole vocabulary; by default, over `logits`.
         gradient_weights: (n,). If given, `logits` is overwritten by the gradient of the losses'
             sum with these weights.
+        z_loss: that gradient also has the one of `z_loss` times the squared normaliser. The
+            returned losses leave this term out.
+        z_losses: (n,) fp32 and contiguous. If given, it receives this term, whole on every rank.
     """
     n = len(logits)
     check_shapes(
@@ -31,14 +36,17 @@ def cross_entropy(
         targets=(targets, (n,)),
         normaliser=(normaliser, (n,)),
         gradient_weights=(gradient_weights, (n,)),
+        z_losses=(z_losses, (n,)),
     )
     if use_triton("cross_entropy", backend, logits):
         from mamba2_megatron.kernels.cross_entropy import rows
 
         losses = empty(logits, n)
-        rows.cross_entropy_pass(logits, targets, normaliser, losses, gradient_weights)
+        rows.cross_entropy_pass(
+            logits, targets, normaliser, losses, gradient_weights, float(z_loss), z_losses
+        )
         return losses
-    return reference.cross_entropy(logits, targets, normaliser, gradient_weights)
+    return reference.cross_entropy(logits, targets, normaliser, gradient_weights, z_loss, z_losses)
 
 
 def logsumexp(logits: Tensor, *, backend: Backend | None = None) -> Tensor:

@@ -13,7 +13,12 @@ def logsumexp(logits: Tensor) -> Tensor:
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, normaliser: Tensor | None, weights: Tensor | None
+    logits: Tensor,
+    targets: Tensor,
+    normaliser: Tensor | None,
+    weights: Tensor | None,
+    z_loss: float,
+    z_losses: Tensor | None,
 ) -> Tensor:
     if normaliser is None:
         normaliser = logsumexp(logits)
@@ -21,7 +26,12 @@ def cross_entropy(
     present = (targets >= 0) & (targets < logits.shape[1])
     column = (targets * present)[:, None]
     losses = torch.where(present, -log_p.gather(1, column)[:, 0], 0)
+    if z_losses is not None:
+        z_losses.copy_(z_loss * normaliser.square())
     if weights is not None:
-        gradient = log_p.exp_().scatter_add_(1, column, -present[:, None].to(log_p.dtype))
+        gradient = log_p.exp_()
+        if z_loss:  # the normaliser's own gradient is the softmax
+            gradient *= 1 + 2 * z_loss * normaliser[:, None]
+        gradient.scatter_add_(1, column, -present[:, None].to(log_p.dtype))
         logits.copy_(gradient.mul_(weights[:, None]))
     return losses

@@ -46,7 +46,9 @@ def _cross_entropy_kernel(
     normalisers: Pointer,
     losses: Pointer,
     weights: Pointer,
+    z_losses: Pointer,
     stride: Int,
+    Z_LOSS: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -60,6 +62,8 @@ def _cross_entropy_kernel(
     present = (target >= 0) & (target < V)
     picked = tl.load(row + target, present, 0.0).to(tl.float32)
     tl.store(losses + token, tl.where(present, normaliser - picked, 0.0))
+    if z_losses is not None:
+        tl.store(z_losses + token, normaliser * normaliser * Z_LOSS)
     if weights is not None:
         weight = tl.load(weights + token)
         tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
@@ -67,6 +71,8 @@ def _cross_entropy_kernel(
             columns = start + tl.arange(0, BLOCK)
             again = tl.load(row + columns, columns < V, 0.0, eviction_policy="evict_first")
             p = _exp(again.to(tl.float32) - normaliser)
+            if Z_LOSS != 0:  # the normaliser's own gradient is the softmax
+                p = p * (normaliser * (2 * Z_LOSS) + 1)
             gradient = tl.where(columns == target, p - 1, p) * weight
             tl.store(row + columns, gradient, columns < V, eviction_policy="evict_first")
 
@@ -84,13 +90,15 @@ def logsumexp_pass(logits: Tensor, out: Tensor) -> None:
     _logsumexp_kernel[(len(logits),)](logits, out, logits.stride(0), **_launch_options(logits))
 
 
-@launcher("logits", "losses")
+@launcher("logits", "losses", "z_losses")
 def cross_entropy_pass(
     logits: Tensor,
     targets: Tensor,
     normaliser: Tensor | None,
     losses: Tensor,
     weights: Tensor | None,
+    z_loss: float,
+    z_losses: Tensor | None,
 ) -> None:
     _cross_entropy_kernel[(len(logits),)](
         logits,
@@ -98,6 +106,8 @@ def cross_entropy_pass(
         None if normaliser is None else normaliser.contiguous(),
         losses,
         None if weights is None else weights.contiguous(),
+        z_losses,
         logits.stride(0),
+        z_loss,
         **_launch_options(logits),
     )

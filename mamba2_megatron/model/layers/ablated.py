@@ -40,8 +40,9 @@ class AblatedMixer(Mixer):
         self.widths = [inner, channels, H]
         self.features = FeatureMap(config.ablation, config.d_state, config.norm_eps)
 
-        in_proj = [replace(part, may_pad=True) for part in init.input_projection(first, d)]
-        x_proj = init.linear("x_proj.weight", second, first["x"])
+        in_proj = init.input_projection(first, d, scalar_outputs=["dt"])
+        in_proj = [replace(part, may_pad=True) for part in in_proj]
+        x_proj = init.linear("x_proj.weight", second, first["x"], scalar_outputs=["dt"])
         x_proj = [replace(part, may_pad=True) for part in x_proj]
         out_proj = init.output_projection(d, inner, len(config.pattern))
         self.param_specs = [

@@ -92,7 +92,7 @@ class Mamba2(Mixer):
         self.shares_group = _shares_group(ngroups, self.tp.size)
 
         shared = ("B", "C") if self.shares_group else ()
-        in_proj = init.input_projection(whole.projected, d_model, shared)
+        in_proj = init.input_projection(whole.projected, d_model, shared, scalar_outputs=["dt"])
         in_proj = [replace(part, may_pad=True) for part in in_proj]
         out_proj = init.output_projection(d_model, d_inner, residual_branches)
         self.param_specs = [

@@ -69,9 +69,10 @@ class ZeroEngine:
         with torch.device("meta"):
             compute = ComputeConfig(recompute=config.train.recompute)
             language_model = LanguageModel(config.model, compute=compute)
-        self._statistics = LayerStatistics(language_model, device)
+        z_loss = config.train.z_loss
+        self._statistics = LayerStatistics(language_model, device, has_z_loss=z_loss > 0)
         by_name = assign_groups(language_model.param_specs, config.optim)
-        self.model = ZeroModel(language_model, by_name, allocate)
+        self.model = ZeroModel(language_model, by_name, allocate, z_loss)
         groups = {p: by_name[parts[0].name] for p, parts in self.model.parts.items()}
         self._optimizer = PartitionOptimizer(groups)
         with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
@@ -96,8 +97,11 @@ class ZeroEngine:
         self._statistics.begin()
         for micro_batch in micro_batches:
             engine.set_gradient_accumulation_boundary(micro_batch is micro_batches[-1])
-            engine.backward(engine(micro_batch, self._statistics), scale_wrt_gas=False)
-            total += micro_batch.losses[0]
+            # `backward` must get a tensor derived from the output. Given the output itself,
+            # DeepSpeed's hook on it would divide the gradient by the number of micro-batches.
+            objective, cross_entropy = engine(micro_batch, self._statistics)
+            engine.backward(objective, scale_wrt_gas=False)
+            total += cross_entropy.detach()
         self._statistics.finish(own_tokens, dist.get_world_size())
         dist.all_reduce(total)
         mean_loss = total.item() / dist.get_world_size()

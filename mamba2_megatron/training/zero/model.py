@@ -45,9 +45,11 @@ class ZeroModel(nn.Module):
         model: LanguageModel,
         groups: Mapping[str, OptimizerGroup],
         allocate: Callable[..., nn.Parameter],
+        z_loss: float,
     ) -> None:
         super().__init__()
         self.model = model
+        self._z_loss = z_loss
         self.parts: dict[nn.Parameter, list[ParamSpec]] = {}
         self.exact: dict[nn.Parameter, Tensor] = {}
         small: dict[OptimizerGroup, dict[str, tuple[int, ...]]] = {}  # shapes by name
@@ -84,9 +86,9 @@ class ZeroModel(nn.Module):
             deepspeed.zero.register_external_parameter(self, parameter)
 
     def forward(self, batch: MicroBatch, statistics: LayerStatistics) -> Tensor:
-        """Return what to minimise, and leave the cross-entropy in `batch.losses`.
+        """Return (2,): what to minimise, and the cross-entropy.
 
-        Only validation finds it row by row.
+        Validation instead leaves each row's cross-entropy in `batch.losses`.
         """
         model = self.model
         for flat, shapes in zip(self.flats, self._small_shapes, strict=True):
@@ -99,11 +101,14 @@ class ZeroModel(nn.Module):
             found = model.token_losses(model.head_input(hidden), batch.targets, batch.weights)
             torch.sum(found.losses, dim=1, out=batch.losses)
             return batch.losses.sum()
-        loss = model.cross_entropy(hidden, batch.targets, batch.weights)
-        batch.losses[0] = loss.detach()
+        loss, cross_entropy, z_loss = model.cross_entropy(
+            hidden, batch.targets, batch.weights, self._z_loss
+        )
+        if z_loss is not None:
+            statistics.add_z_loss(z_loss)
         aux_loss = model.aux_loss(hidden, batch.weights)
         statistics.add(aux_loss, hidden.statistics)
-        return loss if aux_loss is None else loss + aux_loss
+        return torch.stack([loss if aux_loss is None else loss + aux_loss, cross_entropy])
 
     def _replace(self, name: str, value: Tensor | None) -> None:
         path, _, attribute = name.rpartition(".")

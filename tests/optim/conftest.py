@@ -1,0 +1,1 @@
+from tests.parallel.conftest import ranks  # noqa: F401
