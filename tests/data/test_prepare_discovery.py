@@ -177,8 +177,14 @@ def test_a_long_list_of_files_passed_over_ends_in_a_count(tmp_path, capsys, monk
 @pytest.mark.slow
 def test_a_split_hides_neither_held_out_files_nor_dropped_ones(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    make(tmp_path / "a", "00.jsonl", "Holdout.jsonl")  # to `datasets`, both are training files
-    with pytest.raises(UserError, match=r"Holdout\.jsonl looks held out"):
+    # To `datasets`, the first folder has only a training split, and the second has none.
+    for name, listed in ("Holdout", "Holdout.jsonl (held out)"), ("dev", "dev (validation)"):
+        make(tmp_path / name, "00.jsonl", f"{name}.jsonl", "LICENSE.txt")
+        out = prepare(tmp_path / f"{name}-out", tmp_path / name, "--split", "train")
+        assert read_texts(out) == ["00.jsonl"]
+        assert listed in capsys.readouterr().err
+    make(tmp_path / "a", "train/0.jsonl", "train/unit-test.jsonl")
+    with pytest.raises(UserError, match=r"unit-test\.jsonl looks held out"):
         prepare(tmp_path / "out", tmp_path / "a", "--split", "train")
 
     make(tmp_path / "b", "train/0.jsonl", "train/1.jsonl", "extra.jsonl", "test/0.jsonl")

@@ -34,6 +34,12 @@ def which_are_held_out(names: Sequence[str]) -> list[bool]:
     return [bool(own - shared) for own in found]
 
 
+def which_are_of_another_split(names: Sequence[str]) -> list[bool]:
+    """Stricter than `which_are_held_out`: train/unit-test.txt could be of either."""
+    pairs = zip(names, which_are_held_out(names), strict=True)
+    return [is_held_out and not _TRAINING & words(name) for name, is_held_out in pairs]
+
+
 def refuse_mixture(locations: Sequence[str]) -> bool:
     """Refuse held-out files beside others. Returns whether all of them are held out."""
     held_out = list(compress(locations, which_are_held_out(_distinguishing_names(locations))))

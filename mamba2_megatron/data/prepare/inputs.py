@@ -109,7 +109,7 @@ def _folder_files(folder: Path, options: Options) -> list[str]:
 
 def _hub_split_files(name: str, options: Options) -> list[str]:
     files = []
-    for url in _split_files(name, options)[0]:
+    for url in _chosen_split(name, _splits(name, options), options):
         if folders.describes_the_data(url.rpartition("/")[2]):
             say(f"Passed over: {url} (describes the data)")
         else:
@@ -120,8 +120,21 @@ def _hub_split_files(name: str, options: Options) -> list[str]:
 
 
 def _local_split_files(folder: Path, options: Options) -> list[str]:
-    chosen, in_any_split = _split_files(str(folder), options)
+    splits = _splits(str(folder), options)
     listing = folders.walk(folder)
+    in_any_split = {file for files in splits.values() for file in files}
+    is_training = (options.split or "train") == "train"
+    if is_training and "train" not in splits and not options.subset:
+        # As with 00.jsonl beside val.jsonl: `datasets` sees only the splits that names give.
+        splits["train"] = [str(path) for path in listing.files if str(path) not in in_any_split]
+        in_any_split.update(splits["train"])
+    chosen = _chosen_split(str(folder), splits, options)
+    if is_training and not options.include_held_out:
+        # It also takes files for training whose names it does not know, such as Holdout.jsonl.
+        names = [os.path.relpath(name, folder) for name in chosen]
+        others = set(compress(chosen, held_out.which_are_of_another_split(names)))
+        listing.passed_over |= {Path(name): "held out" for name in others}
+        chosen = [name for name in chosen if name not in others]
     formats = {Path(name).suffix for name in chosen}
     # `datasets` keeps only the names that its patterns know, and only the commonest format.
     for path in listing.files:
@@ -148,11 +161,8 @@ def _data_among(paths: list[Path], passed_over: dict[Path, str], options: Option
     return [str(path) for path, reason in reasons.items() if reason is None]
 
 
-def _split_files(name: str, options: Options) -> tuple[list[str], set[str]]:
-    """The files of the chosen split, and those of all splits.
-
-    `datasets` knows which files make up a subset and a split. We read them, to count lines.
-    """
+def _splits(name: str, options: Options) -> dict[str, list[str]]:
+    """`datasets` knows which files make up a subset's splits. We read them, to count lines."""
     from datasets import load_dataset_builder
 
     try:
@@ -164,13 +174,16 @@ def _split_files(name: str, options: Options) -> tuple[list[str], set[str]]:
             f"Cannot open the data set {name}: {error}\nCheck its name and --subset, "
             "or download its files and name those."
         ) from error
+    return {str(split): list(files) for split, files in splits.items()}
+
+
+def _chosen_split(name: str, splits: dict[str, list[str]], options: Options) -> list[str]:
     split = options.split or "train"
     if split not in splits:
-        known = ", ".join(map(str, splits))
-        raise UserError(f"{name} has no split {split}. Give --split one of: {known}.")
-    if others := [str(other) for other in splits if other != split]:
+        raise UserError(f"{name} has no split {split}. Give --split one of: {', '.join(splits)}.")
+    if others := [other for other in splits if other != split]:
         say(f"Passed over: the other splits of {name} ({', '.join(others)})")
-    return list(splits[split]), {file for files in splits.values() for file in files}
+    return splits[split]
 
 
 def describe(location: str) -> Input:
