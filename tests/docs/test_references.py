@@ -67,7 +67,7 @@ def test_the_maps_levels_are_those_that_the_linter_enforces():
 
 
 def test_each_guarantee_names_a_test_that_exists():
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     tests = " ".join(re.findall(r"def (test_\w+)", sources))
     named = [names(test) for _, test in table(ROOT / "docs/guarantees.md", "Guarantee")]
     assert named
