@@ -1,7 +1,13 @@
-"""Making what has been written survive a power cut."""
+"""Writing to disk: telling a URL from a path, and surviving a power cut."""
 
 import os
+import re
 from pathlib import Path
+
+
+def is_url(path: str | Path) -> bool:
+    """Also s3:/bucket, which is what pathlib makes of one. Either would become a local folder."""
+    return bool(re.match(r"[A-Za-z][\w+.-]*:/", str(path)))
 
 
 def sync(*paths: Path) -> None:

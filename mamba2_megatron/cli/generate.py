@@ -79,13 +79,15 @@ def run(args: argparse.Namespace) -> None:
             f"The generation config of {args.source} cannot be followed. {error} Add "
             "--ignore-model-settings, or generate in transformers."
         ) from None
+    texts = args.prompt
+    if args.chat:
+        template = ChatTemplate(tokenizer)
+        texts = [template.render([{"role": "user", "content": text}]) for text in texts]
     try:
         if args.chat:
-            template = ChatTemplate(tokenizer)
-            texts = [template.render([{"role": "user", "content": text}]) for text in args.prompt]
             prompts = [tokenizer.encode(text, tokenizer.special_tokens) for text in texts]
         else:
-            prompts = [encode_prompt(tokenizer, text) for text in args.prompt]
+            prompts = [encode_prompt(tokenizer, text) for text in texts]
     except ValueError as error:
         raise UserError(f"A prompt {error}.") from None
     longest = max(map(len, prompts))

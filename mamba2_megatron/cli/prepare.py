@@ -12,6 +12,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from mamba2_megatron.data.prepare.options import Options, usable_cpus
+from mamba2_megatron.disk import is_url
 from mamba2_megatron.errors import UserError
 
 
@@ -86,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
             f"--output {args.output} is a folder. Give a prefix for the files' names, such as "
             f"{Path(args.output, 'corpus')}."
         )
-    if "://" in args.output:
+    if is_url(args.output):
         raise UserError(f"--output {args.output} is a URL. Give a path on a mounted file system.")
     flags = {field.name: getattr(args, field.name) for field in fields(Options)}
     flags["output"] = as_prefix(args.output)

@@ -22,8 +22,12 @@ def named_tokenizer(name: str, folder: Path | None) -> TokenizerRecord:
         learnt = saved_tokenizer(folder)
     except UserError:  # a reason to name another
         learnt = None
-    if learnt and not _same_vocabulary(learnt, named):
-        logger.warning("The model learnt %s, whose ids differ from %s's.", learnt.name, named.name)
+    if learnt and not _extends(named, learnt):
+        raise UserError(
+            f"The model learnt the tokenizer {learnt.name}, and {named.name} gives its ids to "
+            "other text, so the results would be nonsense. Leave out --tokenizer. If the model's "
+            "own is the wrong one, export the model, delete tokenizer.json there, and use that."
+        )
     joined = _with_model_settings(named, learnt, folder)
     config = joined.full_config | named.full_config
     generation = joined.full_generation | named.generation
@@ -88,6 +92,15 @@ def _with_model_settings(
 
 def _same_vocabulary(first: TokenizerRecord, second: TokenizerRecord) -> bool:
     return first.backend.get_vocab() == second.backend.get_vocab()
+
+
+def _extends(tokenizer: TokenizerRecord, learnt: TokenizerRecord) -> bool:
+    """Tokens may be added, and added ones renamed, as spare ones are for a new chat template."""
+    added = learnt.backend.get_added_tokens_decoder()
+    ids = tokenizer.backend.get_vocab()
+    return all(
+        id_ in added or ids.get(token) == id_ for token, id_ in learnt.backend.get_vocab().items()
+    )
 
 
 def _holds_ids(generation_setting: str) -> bool:

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from safetensors import SafetensorError
 
 from mamba2_megatron.checkpoint.reader import is_run_or_checkpoint
-from mamba2_megatron.disk import sync
+from mamba2_megatron.disk import is_url, sync
 from mamba2_megatron.errors import TransientError, UserError, is_transient
 from mamba2_megatron.interop.pretrained import NOTE, read_note
 
@@ -26,7 +26,7 @@ MANAGED = re.compile(r"step_\d{6,}|\.step_\d{6,}\..*|set_aside")
 
 def check_place(path: Path) -> None:
     """Refuse a URL, and a place that a run will move or remove with whatever was put there."""
-    if re.match(r"\w+:/", str(path)):  # a Path keeps one slash of s3://
+    if is_url(path):
         raise UserError(f"{path} is a URL. Write to a local folder, and upload that.")
     for spelling in (Path(os.path.normpath(path.absolute())), path.resolve()):
         for folder in (spelling, *spelling.parents):

@@ -305,6 +305,7 @@ def test_a_download_that_was_cut_short_is_no_corpus(tmp_path, name):
         (["in.jsonl", "--save-every", -1], "from 0 to 86,400 seconds"),
         (["in.jsonl", "--output", "tokens/"], "is a folder"),
         (["in.jsonl", "--output", "s3://bucket/out"], "is a URL"),
+        (["in.jsonl", "--output", "s3:/bucket/out"], "is a URL"),
         (["in.jsonl", "--split", ""], "--split is empty"),
         ([""], "An INPUT is empty"),
         (["in.jsonl", "--txt-lines"], "no input is one"),

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 from mamba2_megatron.data.model_tokenizer import disagreement, inherit, named_tokenizer
 from mamba2_megatron.data.tokenizer import load_tokenizer, stored_tokenizer
@@ -268,3 +269,14 @@ def test_a_models_settings_win_and_the_datas_fill_the_gaps(tmp_path):
     assert (named.config["padding_side"], named.stop_tokens) == ("right", [2, 4])
     for foreign in (inherit(BYTES, learnt), inherit(BYTES, None, folder)):
         assert (foreign.generation, foreign.config) == ({"temperature": 0.7}, {})
+
+
+def test_a_named_tokenizer_may_add_tokens_but_not_renumber_them(tmp_path):
+    folder = save_tokenizer(tmp_path / "model")
+    larger = shutil.copytree(folder, tmp_path / "larger")
+    backend = Tokenizer.from_file(str(larger / "tokenizer.json"))
+    backend.add_special_tokens(["<|tool|>"])
+    backend.save(str(larger / "tokenizer.json"))
+    assert named_tokenizer(str(larger), folder).vocab_size == backend.get_vocab_size()
+    with pytest.raises(UserError, match="bytes gives its ids to other text"):
+        named_tokenizer("bytes", folder)

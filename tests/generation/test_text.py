@@ -79,6 +79,7 @@ def test_the_command(tmp_path, capsys):
         return capsys.readouterr()
 
     assert "--tokenizer" in run(status=2).err
+    assert "error: --chat needs a chat template" in run("--tokenizer=bytes", "--chat", status=2).err
     assert "--device" in run("--device=tpu", status=2).err
     expected = [BYTES.decode(greedy(model, prompt, 6)) for prompt in (b"A state", [256])]
     assert run("--tokenizer=bytes").out == f"A state{expected[0]}\n"
