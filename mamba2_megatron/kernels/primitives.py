@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mamba2_megatron.kernels.annotations import Block, Int
+from mamba2_megatron.kernels.annotations import Block, Float, Int
 
 
 @triton.jit
@@ -24,3 +24,21 @@ def reciprocal(x: Block) -> Block:
 def only_if(condition: Int, mask: Block) -> Block:
     """`condition & mask` for a scalar condition, which Triton 3.9's interpreter gets wrong."""
     return tl.where(condition, mask, False)
+
+
+@triton.jit
+def step_size(
+    raw: Block, low: Float, high: Float, exists: Block, SOFTPLUS: tl.constexpr
+) -> tuple[Block, Block]:
+    """SSD's step size, after the softplus and the limits, and its slope."""
+    if SOFTPLUS:
+        e = tl.exp(-tl.abs(raw))
+        # log(1 + e) loses the digits of a small e, and step sizes start as low as 0.001.
+        series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4))))
+        dt = tl.maximum(raw, 0.0) + tl.where(e < 0.03, series, tl.log(1 + e))
+        slope = tl.where(raw > 0, 1.0, e) / (1 + e)
+    else:
+        dt, slope = raw, 1.0
+    slope = tl.where(exists & (dt >= low) & (dt <= high), slope, 0.0)
+    dt = tl.where(dt < low, low, tl.where(dt > high, high, dt))  # keeps a NaN, unlike a maximum
+    return tl.where(exists, dt, 0.0), slope

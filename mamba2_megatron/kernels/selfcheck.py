@@ -71,11 +71,8 @@ def check_kernels(
         (inputs[name],) = split_columns(F.pad(t, (0, width - t.shape[2])), [t.shape[2:]])
         return op(**inputs)
 
-    # The sweep has a pace for each load on the card, and only on a full one does a program of the
-    # other stages walk many heads.
-    copies = (
-        [1, *(max(1, n * MULTIPROCESSORS // heads) for n in (3, 8))] if scan["x"].is_cuda else [1]
-    )
+    # Only on a full card does a program of SSD's later stages walk many heads.
+    copies = [1, max(1, 8 * MULTIPROCESSORS // heads)] if scan["x"].is_cuda else [1]
     checks: tuple[tuple[str, Callable[..., Any], dict[str, Tensor]], ...] = (
         *(("ssd", partial(_ssd_of_copies, n, seq_idx=seq_idx), scan) for n in copies),
         ("convolution", partial(in_projection, causal_conv, "x", seq_idx=seq_idx), conv),

@@ -9,6 +9,7 @@ from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.decode import mamba_step, normalise, normed_projection
 from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
 from mamba2_megatron.kernels.fp8 import Caster
+from mamba2_megatron.kernels.mixer import can_fuse, fused_mix
 from mamba2_megatron.kernels.norm import gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.widths import MambaWidths
@@ -49,6 +50,24 @@ def mix(
     A group that ranks share leaves the norm's division undone, and returns its sum of squares too.
     """
     widths = weights.widths
+    if past.relay is None and not shares_group and can_fuse(projected, weights.taps, widths):
+        y = fused_mix(
+            projected,
+            weights.taps,
+            weights.conv_bias,
+            weights.dt_bias,
+            weights.A_log,
+            weights.D,
+            weights.norm,
+            widths=widths,
+            norm_eps=weights.norm_eps,
+            dt_limit=weights.dt_limit,
+            seq_idx=past.seq_idx,
+            recompute=recompute,
+            caster=caster,
+        )
+        return y, None
+
     H, P, G, N = widths
     z, xBC, dt = split_columns(projected, [(widths.inner,), (widths.conv_dim,), (H,)])
     xBC = past.convolve(xBC, weights.taps.squeeze(1), weights.conv_bias, silu=True)

@@ -18,7 +18,8 @@ class Past(Protocol):
         """For `ssd`, as is `relay`."""
 
     @property
-    def relay(self) -> StateRelay | None: ...
+    def relay(self) -> StateRelay | None:
+        """None only if no tokens come before, so that `convolve` is a plain `causal_conv`."""
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         """`causal_conv`, continued from the tokens before."""

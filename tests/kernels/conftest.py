@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from mamba2_megatron.kernels.launch import forget_plans
+
 
 @pytest.fixture(autouse=True)
 def seeded_with_poisoned_buffers():
@@ -10,3 +12,11 @@ def seeded_with_poisoned_buffers():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture(autouse=True)
+def plans_of_its_own():
+    """Some tests change how a launcher chooses its tiles."""
+    forget_plans()
+    yield
+    forget_plans()

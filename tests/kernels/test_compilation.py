@@ -45,6 +45,8 @@ def test_every_kernel_fits_shared_memory(capability):
         dict(op="norm", dtype="bfloat16", D=8192),
         dict(op="norm", dtype="float32", D=4096),
     ]
+    if capability == 90:  # the widest heads that the scan takes, whole and in pieces
+        cases += [dict(op="ssd", dtype="bfloat16", P=P) for P in (96, 128)]
     if capability >= 89:
         cases.append(dict(op="fp8", dtype="bfloat16"))
     for case, kernels in zip(cases, compiled(capability, cases), strict=True):

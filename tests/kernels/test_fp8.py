@@ -56,14 +56,14 @@ class Consumer(torch.autograd.Function):
     """Casts its gradient as an FP8 projection does, and lists it with the result."""
 
     @staticmethod
-    def forward(ctx, x, caster, cast):
-        ctx.gradient_caster, ctx.cast = caster, cast
+    def forward(ctx, x, cast):
+        ctx.cast = cast
         return x.clone()
 
     @staticmethod
     def backward(ctx, dy):
         ctx.cast(dy)
-        return dy, None, None
+        return dy, None
 
 
 @pytest.mark.parametrize("producer", ["gate", "residual", "gradient"])
@@ -83,8 +83,11 @@ def test_a_cast_inside_a_norm_equals_one_after_it(backend, dtype, producer):
         elif producer == "residual":
             cast(add_norm(residual, x, weight, dtype=HALF, caster=caster, backend=backend)[0])
         else:
-            update = Consumer.apply(x.requires_grad_(), caster, cast)
-            add_norm(residual, update, weight, dtype=HALF, backend=backend)[0].backward(x.detach())
+            update = Consumer.apply(x.requires_grad_(), cast)
+            y, _ = add_norm(
+                residual, update, weight, dtype=HALF, update_caster=caster, backend=backend
+            )
+            y.backward(x.detach())
     assert drafted == [backend == "triton"] * 3
 
 

@@ -14,8 +14,8 @@ import torch
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.norm import gated_norm
 from mamba2_megatron.kernels.ssd import ssd
-from mamba2_megatron.kernels.ssd.states import chunk_states
-from mamba2_megatron.kernels.ssd.steps import StepRule, prepare_steps
+from mamba2_megatron.kernels.ssd.passes import ssd_forward
+from mamba2_megatron.kernels.ssd.steps import planes_size, ssd_steps
 from tests.kernels.oracle import (
     assert_close,
     assert_matches,
@@ -66,15 +66,16 @@ def test_more_rows_than_a_second_grid_axis_holds():
 def test_a_new_thread_that_has_made_no_cuda_call():
     """So is autograd's, if every kernel is compiled and every buffer comes from torch's cache."""
     torch.use_deterministic_algorithms(False)  # filling the buffers would be a CUDA call
-    x, keys = bf16_noise(1, 128, 2, 64), bf16_noise(1, 128, 1, 128)
     inputs = ssd_inputs(T=128, H=2, dtype=torch.bfloat16)
-    steps = prepare_steps(
-        inputs["dt"], inputs["dt_bias"], inputs["A"], None, StepRule(True, False, 0.0, 1.0), x.dtype
-    )
-    sweep = partial(chunk_states, x, keys, steps, None, None, reverse=False, want_last=True)
-    want = sweep()[2]
+    x, dt, A, B, C, D, dt_bias, _ = inputs.values()
+    planes = torch.empty(planes_size(1, 128, 2, x.dtype), device="cuda")
+    ssd_steps(x, dt, dt_bias, A, None, planes, True, False, 0.0, 1.0)
+    forward = partial(ssd_forward, x, B, C, D, planes, None, [], None, last=None)
+    got, want = torch.zeros_like(x), torch.zeros_like(x)
+    forward(y=want)
     with ThreadPoolExecutor(1) as thread:
-        assert torch.equal(thread.submit(sweep).result()[2], want)
+        thread.submit(forward, y=got).result()
+    assert torch.equal(got, want)
 
 
 def packed_layer(T, H):
@@ -117,7 +118,7 @@ def test_ten_passes_and_two_fresh_processes_give_the_same_bits():
 def test_no_access_out_of_bounds():
     # With no caching, each tensor is its own allocation, whose edges the sanitizer knows.
     process = in_new_process(
-        "packed_layer(4099, 160); torch.cuda.synchronize(); print('finished')",
+        "[packed_layer(4099, H) for H in (8, 160)]; torch.cuda.synchronize(); print('finished')",
         "compute-sanitizer",
         PYTORCH_NO_CUDA_MEMORY_CACHING="1",
     )

@@ -21,16 +21,16 @@ def test_sound_kernels_pass_and_leave_the_seed_alone():
 
 
 def test_one_wrong_tile_in_the_backward_pass_is_caught(monkeypatch):
-    from mamba2_megatron.kernels.ssd import autograd
+    from mamba2_megatron.kernels.ssd import passes
 
-    right = autograd.score_grads
+    right = passes.score_grads
 
     def wrong(*arguments):
-        d_scores, inner_sums = right(*arguments)
+        d_scores, inner_sums = yield from right(*arguments)
         d_scores[..., :64, 64:] = 0
         return d_scores, inner_sums
 
-    monkeypatch.setattr(autograd, "score_grads", wrong)
+    monkeypatch.setattr(passes, "score_grads", wrong)
     with pytest.raises(UserError, match="ssd is wrong on this machine: the gradient of B"):
         check_kernels(**SIZES, dtype=HALF, packed=False)
 

@@ -1,4 +1,5 @@
 import random
+import statistics
 import subprocess
 import sys
 from functools import partial
@@ -9,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mamba2_megatron import ssd
 from mamba2_megatron.kernels.ssd import reference
-from mamba2_megatron.kernels.ssd.states import PACES
 from tests.kernels import oracle
 from tests.kernels.oracle import (
     BACKENDS,
@@ -28,6 +28,10 @@ from tests.kernels.oracle import (
 
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 small_inputs = partial(ssd_inputs, H=2, P=16, N=16)
+# bf16 takes other kernels on Hopper than the other dtypes do.
+in_fp32_and_bf16 = pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
 TOKENWISE = ("x", "dt", "B", "C")
 
 
@@ -97,6 +101,30 @@ def test_sizes_that_fill_no_tile(dtype, P, N):
     check(ssd_inputs(T=150, P=P, N=N, dtype=dtype, states=True) | dict(D=randn(HEADS, P)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("P", "N"), [(72, 128), (80, 128), (96, 64), (112, 128)])
+def test_heads_that_are_taken_in_pieces(P, N):
+    inputs = ssd_inputs(b=2, T=1100, P=P, N=N, G=2, dtype=HALF, states=True)
+    check(inputs | dict(seq_idx=documents(70, 1000, 30, batch=2)))
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_A_keeps_its_bound_on_100_seeds():
+    """With the paper's ranges, a few slow heads make up its norm, and theirs can cancel."""
+    errors = []
+    for seed in range(100):
+        torch.manual_seed(seed)
+        inputs = ssd_inputs(T=512, H=24, dtype=HALF)
+        inputs["A"] = -1 - 15 * torch.rand(24, device=DEVICE)
+        inputs["dt_bias"] = -2.3 - 4.6 * torch.rand(24, device=DEVICE)
+        got = results(ssd, inputs)["A"]
+        want = results(partial(ssd, backend="torch"), inputs, widen=True)["A"]
+        errors.append(((got - want).norm() / want.norm()).item())
+    print(f"median {statistics.median(errors):.2g}, largest {max(errors):.2g}")
+    assert max(errors) < 1e-2
+    assert statistics.median(errors) < 1.2e-3
+
+
 @on_each_backend
 @pytest.mark.parametrize("T", [1, 197, pytest.param(257, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("raw", [(-30,), (0,), (30,), (-30, 0, 30)], ids=str)
@@ -109,10 +137,17 @@ def test_extreme_steps(backend, T, raw):
 
 @on_each_backend
 @pytest.mark.parametrize("chunks", [5, pytest.param(25, marks=pytest.mark.slow)])
-def test_slow_decay_carries_over_chunks_and_spans(backend, chunks):
+def test_slow_decay_carries_over_chunks_and_segments(backend, chunks):
     inputs = small_inputs(T=128 * chunks - 3, H=1, states=True)
     inputs |= dict(A=torch.tensor([-0.01], device=DEVICE), dt=torch.full_like(inputs["dt"], 0.1))
     check(inputs | dict(dt_bias=None, dt_softplus=False), backend)
+
+
+@pytest.mark.gpu
+def test_extreme_steps_in_bf16():
+    inputs = small_inputs(T=700, H=HEADS, dtype=HALF)
+    inputs["dt"] = 30 * torch.randint_like(inputs["dt"], -1, 2)
+    check(inputs | dict(A=torch.full_like(inputs["A"], -1.0), dt_bias=None))
 
 
 @on_each_backend
@@ -128,8 +163,8 @@ def test_packed_documents_equal_separate_runs(backend):
 
     def separately(**inputs):
         ends = torch.tensor(lengths).cumsum(0).tolist()
-        spans = zip([0, *ends], ends, strict=False)
-        return torch.cat([oracle.ssd(**between(inputs, *span)) for span in spans], 1)
+        segments = zip([0, *ends], ends, strict=False)
+        return torch.cat([oracle.ssd(**between(inputs, *span)) for span in segments], 1)
 
     assert_matches(partial(ssd, backend=backend, seq_idx=documents(*lengths)), separately, inputs)
 
@@ -179,9 +214,10 @@ def test_two_pieces_equal_one_pass(backend, final_state_alone):
 
 @on_each_backend
 @pytest.mark.parametrize("T", [100, pytest.param(3100, marks=pytest.mark.slow)])
-def test_a_relay_joins_spans(backend, T):
-    """Play the neighbours of the middle span of three, from the oracle's states."""
-    inputs = small_inputs(T=T, H=1, states=True)
+@in_fp32_and_bf16
+def test_a_relay_joins_segments(backend, T, dtype):
+    """Play the neighbours of the middle segment of three, from the oracle's states."""
+    inputs = small_inputs(T=T, H=1 if dtype == torch.float32 else HEADS, dtype=dtype, states=True)
     want = results(oracle.ssd, inputs, widen=True)
     entering = inputs.pop("initial_states")
     d_leaving = results(lambda a, b: (a * 1, b * 1), dict(a=inputs["x"], b=entering))["b"]
@@ -196,7 +232,7 @@ def test_a_relay_joins_spans(backend, T):
 
     inputs["return_final_states"] = False
     got = results(partial(ssd, backend=backend, relay=relay, recompute=T == 100), inputs)
-    assert_close(got | sent, want, torch.float32)
+    assert_close(got | sent, want, dtype)
 
 
 @pytest.mark.slow
@@ -212,27 +248,31 @@ def test_random_shapes_and_documents(backend, seed):
     check(inputs | dict(seq_idx=numbers.to(DEVICE)), backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_and_documents_in_bf16(seed):
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    b, T, G = draw.randint(1, 3), draw.choice([2, 63, 65, 129, 700, 2500]), draw.randint(1, 3)
+    inputs = ssd_inputs(b=b, T=T, H=G * draw.randint(16, 30), G=G, dtype=HALF, states=seed % 2)
+    numbers = (torch.rand(b, T) < draw.choice([0.0005, 0.03, 0.5])).cumsum(1) % 3
+    inputs["seq_idx"] = numbers.to(DEVICE)
+    assert_matches(ssd, partial(ssd, backend="torch"), inputs, HALF)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["outputs", "score_grads"])
 def test_one_program_walks_many_heads(monkeypatch, stage):
     """Test shapes are too small to get more than one head a program unaided."""
     monkeypatch.setattr(f"mamba2_megatron.kernels.ssd.{stage}.split_heads", lambda *_: 2)
-    check(ssd_inputs(T=200, H=14, G=2, dtype=HALF))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("pace", PACES.values())
-def test_every_pace_of_the_sweep(monkeypatch, pace):
-    monkeypatch.setattr("mamba2_megatron.kernels.ssd.states.is_tuned", lambda _: True)
-    monkeypatch.setattr("mamba2_megatron.kernels.ssd.states.PACES", {2: pace})
-    check(ssd_inputs(dtype=HALF))
+    check(ssd_inputs(T=200, H=14, G=2, dtype=torch.float16))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("states", [False, True])
 def test_summaries_skip_only_what_is_forgotten(monkeypatch, states):
-    """In spans of four chunks, the heads forget never, after two chunks, and within one."""
-    monkeypatch.setattr("mamba2_megatron.kernels.ssd.states.SHORTEST_SPAN", 4)
+    """In segments of four chunks, the heads forget never, after two chunks, and within one."""
+    monkeypatch.setattr("mamba2_megatron.kernels.ssd.segments.SHORTEST_SEGMENT", 4)
     inputs = small_inputs(T=1500, H=3, states=states)
     inputs |= dict(dt=torch.full_like(inputs["dt"], 0.1), dt_bias=None, dt_softplus=False)
     inputs["A"] = torch.tensor([-0.01, -5, -16], device=DEVICE)
@@ -241,8 +281,10 @@ def test_summaries_skip_only_what_is_forgotten(monkeypatch, states):
 
 
 @pytest.mark.parametrize("states", [False, True])
-def test_recomputing_the_states_changes_no_bit(states):
-    inputs = small_inputs(T=140, H=1, states=states) | dict(seq_idx=documents(9, 131))
+@in_fp32_and_bf16
+def test_recomputing_the_states_changes_no_bit(states, dtype):
+    T = 140 if dtype == torch.float32 else 3000
+    inputs = small_inputs(T=T, H=1, dtype=dtype, states=states) | dict(seq_idx=documents(9, T - 9))
     kept, found_again = (partial(ssd, backend="triton", recompute=r) for r in (False, True))
     assert_same_bits(results(found_again, inputs), results(kept, inputs))
 
@@ -256,8 +298,9 @@ def test_the_loads_for_cards_before_hopper(monkeypatch, P, N):
 
 @on_each_backend
 @pytest.mark.parametrize("name", TOKENWISE)
-def test_a_nan_is_not_hidden(backend, name):
-    inputs = small_inputs(T=20)
+@in_fp32_and_bf16
+def test_a_nan_is_not_hidden(backend, name, dtype):
+    inputs = small_inputs(T=20, dtype=dtype)
     inputs[name][0, 5] = torch.nan
     assert ssd(**inputs, backend=backend)[0, 5].isnan().all()
 

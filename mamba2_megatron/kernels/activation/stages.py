@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.annotations import Int, Pointer
-from mamba2_megatron.kernels.launch import ceil_div, launcher
+from mamba2_megatron.kernels.launch import Launch, Launches, ceil_div, launcher
 
 BLOCK = 2048
 
@@ -32,9 +32,9 @@ class SquaredRelu(torch.autograd.Function):
 
 
 @launcher("out")
-def squared_relu_pass(x: Tensor, dy: Tensor | None, out: Tensor) -> None:
+def squared_relu_pass(x: Tensor, dy: Tensor | None, out: Tensor) -> Launches:
     """The output or, given `dy`, the gradient."""
-    _squared_relu[(ceil_div(x.numel(), BLOCK),)](x, dy, out, x.numel(), BLOCK)
+    yield Launch(_squared_relu, ceil_div(x.numel(), BLOCK), x, dy, out, x.numel(), BLOCK)
 
 
 @triton.jit

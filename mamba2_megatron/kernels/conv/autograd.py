@@ -8,7 +8,6 @@ from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.conv import MOST_TAPS, stages
-from mamba2_megatron.kernels.launch import ceil_div, empty
 
 
 class CausalConv(torch.autograd.Function):
@@ -41,19 +40,11 @@ class CausalConv(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, history, seq_idx = ctx.saved_tensors
-        (b, T, D), run = x.shape, stages.run_length(x, 128)
         dx = new_gradient(ctx.slot, x)
-        d_taps = empty(x, b * ceil_div(T, run), weight.numel() + D)
+        d_weight = torch.empty_like(weight)
+        d_bias = None if bias is None else torch.empty_like(bias)
         d_history = None if history is None else torch.empty_like(history)
         stages.conv_backward(
-            x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, run, ctx.silu
+            x, weight, bias, history, seq_idx, dy, dx, d_history, d_weight, d_bias, ctx.silu
         )
-        d_weight, d_bias = d_taps.sum(0).split([weight.numel(), D])
-        return (
-            dx,
-            d_weight.view(weight.shape),
-            None if bias is None else d_bias,
-            d_history,
-            None,
-            None,
-        )
+        return dx, d_weight, d_bias, d_history, None, None

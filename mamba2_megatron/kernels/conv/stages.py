@@ -9,15 +9,24 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer
-from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
+from mamba2_megatron.kernels.launch import (
+    FULL_GRID,
+    Launch,
+    Launches,
+    Scratch,
+    ceil_div,
+    launcher,
+    power_of_two,
+)
 from mamba2_megatron.kernels.primitives import only_if, sigmoid
+from mamba2_megatron.kernels.sums import sum_shares
 
 BLOCK_CHANNELS, WARPS = 256, 2
 # Four tokens a turn. Triton would not pipeline fewer, as such a loop hands inputs on untouched.
 UNROLL, STAGES = tl.constexpr(4), tl.constexpr(4)
 
 
-def run_length(x: Tensor, longest: int) -> int:
+def _run_length(x: Tensor, longest: int) -> int:
     """Tokens for one program: many, to spread its start-up, unless that would idle the card."""
     b, T, D = x.shape
     runs = max(1, 3 * FULL_GRID // (b * ceil_div(D, BLOCK_CHANNELS)))  # all resident at once
@@ -41,15 +50,16 @@ def conv_forward(
     seq_idx: Tensor | None,
     y: Tensor,
     silu: bool,
-) -> None:
-    (b, T, D), run, (x, x_rows, x_stride) = x.shape, run_length(x, 32), _by_rows(x)
-    _forward[(b * ceil_div(T, run) * ceil_div(D, BLOCK_CHANNELS),)](
+) -> Launches:
+    (b, T, D), run, (x, x_rows, x_stride) = x.shape, _run_length(x, 32), _by_rows(x)
+    yield Launch(
+        _forward, b * ceil_div(T, run) * ceil_div(D, BLOCK_CHANNELS),
         x, weight, bias, history, seq_idx, y, T, run, x_rows,
-        x_stride, D, weight.shape[1], silu, BLOCK_CHANNELS, num_warps=WARPS,
+        x_stride, D, weight.shape[-1], silu, BLOCK_CHANNELS, num_warps=WARPS,
     )  # fmt: skip
 
 
-@launcher("dx", "d_history", "d_taps")
+@launcher("dx", "d_history", "d_weight", "d_bias")
 def conv_backward(
     x: Tensor,
     weight: Tensor,
@@ -59,18 +69,20 @@ def conv_backward(
     dy: Tensor,
     dx: Tensor,
     d_history: Tensor | None,
-    d_taps: Tensor,
-    run: int,
+    d_weight: Tensor,
+    d_bias: Tensor | None,
     silu: bool,
-) -> None:
-    """`d_taps` (runs, D W + D) gets each run's share of the weight's gradient and the bias's."""
-    _, T, D = x.shape
+) -> Launches:
+    (b, T, D), run = x.shape, _run_length(x, 128)
+    d_taps = yield Scratch(b * ceil_div(T, run), weight.numel() + D)  # each run's share
     (x, x_rows, x_stride), (dy, dy_rows, dy_stride) = _by_rows(x), _by_rows(dy)
-    _backward[(len(d_taps) * ceil_div(D, BLOCK_CHANNELS),)](
+    yield Launch(
+        _backward, len(d_taps) * ceil_div(D, BLOCK_CHANNELS),
         x, weight, bias, history, seq_idx, dy, dx, d_history, d_taps, T, run, x_rows, dy_rows,
-        x_stride, dy_stride, dx.stride(1), D, weight.shape[1], silu, BLOCK_CHANNELS,
+        x_stride, dy_stride, dx.stride(1), D, weight.shape[-1], silu, BLOCK_CHANNELS,
         num_warps=WARPS,
     )  # fmt: skip
+    yield sum_shares(d_taps, d_weight, *([] if d_bias is None else [d_bias]))
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
-from mamba2_megatron.kernels.launch import launcher, power_of_two
+from mamba2_megatron.kernels.launch import Launch, Launches, launcher, power_of_two
 
 BLOCK, WARPS = 16384, 32
 
@@ -86,8 +86,10 @@ def _launch_options(logits: Tensor) -> dict[str, int]:
 
 
 @launcher("out")
-def logsumexp_pass(logits: Tensor, out: Tensor) -> None:
-    _logsumexp_kernel[(len(logits),)](logits, out, logits.stride(0), **_launch_options(logits))
+def logsumexp_pass(logits: Tensor, out: Tensor) -> Launches:
+    yield Launch(
+        _logsumexp_kernel, len(logits), logits, out, logits.stride(0), **_launch_options(logits)
+    )
 
 
 @launcher("logits", "losses", "z_losses")
@@ -99,8 +101,10 @@ def cross_entropy_pass(
     weights: Tensor | None,
     z_loss: float,
     z_losses: Tensor | None,
-) -> None:
-    _cross_entropy_kernel[(len(logits),)](
+) -> Launches:
+    yield Launch(
+        _cross_entropy_kernel,
+        len(logits),
         logits,
         targets.contiguous(),
         None if normaliser is None else normaliser.contiguous(),

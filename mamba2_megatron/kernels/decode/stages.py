@@ -12,9 +12,15 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
-from mamba2_megatron.kernels.launch import FULL_GRID, ceil_div, launcher, power_of_two
-from mamba2_megatron.kernels.primitives import only_if, sigmoid
-from mamba2_megatron.kernels.ssd.steps import step_size
+from mamba2_megatron.kernels.launch import (
+    FULL_GRID,
+    Launch,
+    Launches,
+    ceil_div,
+    launcher,
+    power_of_two,
+)
+from mamba2_megatron.kernels.primitives import only_if, sigmoid, step_size
 
 STATE_TILE = 8192  # values of the state in one program
 COLUMNS = 512  # of the matrix in one load: four for each thread
@@ -32,13 +38,14 @@ def decode_mamba(
     carried: list[Tensor],
     step: Tensor | None,
     gated: Tensor,
-) -> None:
+) -> Launches:
     (b, H, P, N), (D, W), window = carried[0].shape, weights[0].shape, carried[2].shape[1]
     block_n, overlap = max(16, power_of_two(N)), step is not None and can_overlap(projected.device)
     block_p = 16  # while there are too few heads to fill the card
     if b * H >= FULL_GRID:
         block_p = max(16, min(power_of_two(P), STATE_TILE // block_n))
-    _mamba[(b * H * ceil_div(P, block_p),)](
+    yield Launch(
+        _mamba, b * H * ceil_div(P, block_p),
         projected, *weights, *carried, step, gated, H, P, (D - H * P) // (2 * N), N, W, window,
         block_p, block_n, overlap, num_warps=4, num_stages=1, launch_pdl=overlap,
     )  # fmt: skip
@@ -53,13 +60,14 @@ def decode_projection(
     y: Tensor,
     total: Tensor | None,
     eps: float,
-) -> None:
+) -> Launches:
     """One vector. Every program normalises it again, which costs less than another launch."""
     (M, K), overlap = matrix.shape, can_overlap(x.device)
     row_bytes = ceil_div(K, COLUMNS) * COLUMNS * matrix.element_size()
     rows = next((n for n in (8, 4, 2) if n * row_bytes <= MATRIX_TILE and n * FULL_GRID <= M), 1)
     # With 168 registers a thread, three programs share a multiprocessor.
-    _projection[(ceil_div(M, rows),)](
+    yield Launch(
+        _projection, ceil_div(M, rows),
         x, update, norm_weight, matrix, y, total, eps, M, K, rows, COLUMNS, ceil_div(K, COLUMNS),
         overlap, num_warps=4, maxnreg=168, launch_pdl=overlap,
     )  # fmt: skip

@@ -10,39 +10,51 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer, Pointers
-from mamba2_megatron.kernels.launch import ceil_div, launcher
+from mamba2_megatron.kernels.launch import Launch, Launches, ceil_div, launcher
 
 TILE, MOST_PROGRAMS = 128, 1024
 BLOCK = 2048
 
 
-@launcher("guess", "values", "transposed", "unit")
 def quantise_pass(
     x: Tensor,
     guess: Tensor,
     record: Tensor | None,
     values: Tensor,
     transposed: Tensor,
-    unit: Tensor,
+    scale_inv: Tensor,
     octaves: int,
 ) -> None:
     """Given a `record`, `values` is a draft already."""
     if x.element_size() != 2:  # Triton 3.6 miscompiles the transposed copy of fp32 on Hopper
         raise ValueError(f"quantise: the Triton backend takes 16-bit floats, not {x.dtype}")
-    (M, K), padded_M, drafted = x.shape, transposed.shape[1], record is not None
-    grid = (min(MOST_PROGRAMS, ceil_div(M, TILE) * ceil_div(K, TILE)),)
-    draft = values, guess, guess.new_zeros(2) if record is None else record
+    draft = [values, guess, guess.new_zeros(2) if record is None else record]
+    finish_cast(x, draft, transposed, scale_inv, octaves, record is not None)
+
+
+@launcher("draft", "transposed", "scale_inv")
+def finish_cast(
+    x: Tensor,
+    draft: list[Tensor],
+    transposed: Tensor,
+    scale_inv: Tensor,
+    octaves: int,
+    drafted: bool,
+) -> Launches:
+    (M, K), padded_M, pointers = x.shape, transposed.shape[1], tuple(draft)
+    programs = min(MOST_PROGRAMS, ceil_div(M, TILE) * ceil_div(K, TILE))
     if not drafted:
-        _draft[grid](x, draft, transposed, M, padded_M, K, TILE, num_warps=8)
-    limit = torch.finfo(values.dtype).max
-    _settle[grid](
-        x, draft, transposed, unit, M, padded_M, K, limit, octaves, drafted, TILE, num_warps=8
-    )
+        yield Launch(_draft, programs, x, pointers, transposed, M, padded_M, K, TILE, num_warps=8)
+    limit = torch.finfo(transposed.dtype).max
+    yield Launch(
+        _settle, programs, x, pointers, transposed, scale_inv, M, padded_M, K, limit, octaves,
+        drafted, TILE, num_warps=8,
+    )  # fmt: skip
 
 
 @launcher("total")
-def accumulate_pass(total: Tensor, term: Tensor) -> None:
-    _accumulate[(ceil_div(len(total), BLOCK),)](total, term, len(total), BLOCK)
+def accumulate_pass(total: Tensor, term: Tensor) -> Launches:
+    yield Launch(_accumulate, ceil_div(len(total), BLOCK), total, term, len(total), BLOCK)
 
 
 @triton.jit
@@ -97,7 +109,7 @@ def _draft(
 
 @triton.jit(do_not_specialize=["M"])
 def _settle(
-    X: Pointer, draft: Pointers, Transposed: Pointer, Unit: Pointer, M: Int, padded_M: Int,
+    X: Pointer, draft: Pointers, Transposed: Pointer, ScaleInv: Pointer, M: Int, padded_M: Int,
     K: tl.constexpr, LIMIT: tl.constexpr, OCTAVES: tl.constexpr, TRANSPOSE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -116,7 +128,7 @@ def _settle(
             tl.store(Transposed + k * padded_M + m, values, (m < padded_M) & (k < K))
     if tl.program_id(0) == 0:
         tl.store(Guess, scale)
-        tl.store(Unit, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
+        tl.store(ScaleInv, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.annotations import Float, Pointer
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
-from mamba2_megatron.kernels.launch import launcher
+from mamba2_megatron.kernels.launch import Launch, Launches, launcher
 from mamba2_megatron.kernels.norm.stages import by_rows, strided
 
 BLOCK = 1024
@@ -43,9 +43,10 @@ def divide_pass(
     d_squares: Tensor | None,
     width: int,
     eps: float,
-) -> None:
+) -> Launches:
     """Forward, the `values` are x. Backward they are dy, and `x` is given as well."""
-    _divide[(len(values),)](
+    yield Launch(
+        _divide, len(values),
         *strided(values), *strided(x), *strided(out), squares, d_squares, eps,
         width, values.shape[1], BLOCK,
     )  # fmt: skip

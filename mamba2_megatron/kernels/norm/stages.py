@@ -7,6 +7,7 @@ The backward pass can work from the output, which the next matmul keeps anyway, 
 kept but z. It then divides by the weight and by z, so both passes move their zeros to `TINY`.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,6 +17,8 @@ from mamba2_megatron.kernels.fp8.stages import report_largest, write_draft
 from mamba2_megatron.kernels.launch import (
     FULL_GRID,
     MULTIPROCESSORS,
+    Launch,
+    Launches,
     ceil_div,
     launcher,
     power_of_two,
@@ -47,6 +50,10 @@ def strided(t: Tensor | None) -> tuple[Tensor | None, int]:
     return t, t.stride(0)
 
 
+def can_run_back_from_output(dtype: torch.dtype) -> bool:
+    return dtype != torch.float16  # which lacks the range
+
+
 def backward_programs(rows: int, width: int, groups: int) -> int:
     """For each group. Each one leaves a row of partial sums of the weight's gradient."""
     one_is_enough = _tile(width)[2] >= 8  # warps to keep a multiprocessor busy
@@ -65,14 +72,15 @@ def norm_forward(
     draft: list[Tensor],
     groups: int,
     eps: float | None,
-) -> None:
+) -> Launches:
     """`total` gets `x + update`, `squares` each group's sum of squares, and `draft` y in FP8.
 
     No `eps` means no division.
     """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
-    _forward[(ceil_div(rows, tile_rows) * groups,)](
+    yield Launch(
+        _forward, ceil_div(rows, tile_rows) * groups,
         *strided(x), *strided(z), *strided(update), weight, y, total, squares,
         tuple(draft) or None, rows, eps, groups, width, tile_rows, columns,
         num_warps=min(warps, max(8, columns // 1024)),
@@ -96,7 +104,7 @@ def norm_backward(
     groups: int,
     eps: float | None,
     from_output: bool,
-) -> None:
+) -> Launches:
     """`x` is the forward pass's `y` if `from_output`, or else its `x` or `total`.
 
     `draft` gets `d_update` in FP8.
@@ -106,7 +114,8 @@ def norm_backward(
     programs = backward_programs(rows, width, groups)
     row_bytes = columns * sum(t.element_size() for t in (x, z, dy, d_total) if t is not None)
     stages = 3 if row_bytes <= 48 * 1024 else 1  # while any card's shared memory holds two rows
-    _backward[(programs * groups,)](
+    yield Launch(
+        _backward, programs * groups,
         *strided(x), *strided(z), *strided(dy), *strided(d_total), weight, squares, d_squares,
         *strided(dx), *strided(dz), d_update, d_weight, tuple(draft) or None, rows, programs, eps,
         from_output, groups, width, tile_rows, columns, stages, num_warps=warps,

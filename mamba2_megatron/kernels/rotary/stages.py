@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.annotations import Float, Int, Pointer
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
-from mamba2_megatron.kernels.launch import ceil_div, launcher, power_of_two
+from mamba2_megatron.kernels.launch import Launch, Launches, ceil_div, launcher, power_of_two
 
 
 class Rotary(torch.autograd.Function):
@@ -32,13 +32,14 @@ class Rotary(torch.autograd.Function):
 
 
 @launcher("y")
-def rotary_pass(x: Tensor, cos: Tensor, sin: Tensor, y: Tensor, direction: float) -> None:
+def rotary_pass(x: Tensor, cos: Tensor, sin: Tensor, y: Tensor, direction: float) -> Launches:
     x = x if x.stride(3) == 1 else x.contiguous()
     (b, T, H, P), R = x.shape, cos.shape[1]
     strides = *x.stride()[:3], *y.stride()[:3]
     unit = math.gcd(8, *strides)  # tells the compiler how wide a load may be
     rows = 32
-    _rotary[(ceil_div(b * T * H, rows),)](
+    yield Launch(
+        _rotary, ceil_div(b * T * H, rows),
         x, cos, sin, y, direction, b, T, *(stride // unit for stride in strides),
         unit, H, P, R, rows, power_of_two(R), power_of_two(max(P - 2 * R, 1)),
     )  # fmt: skip

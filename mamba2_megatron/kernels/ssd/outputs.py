@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
-from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div, launcher
+from mamba2_megatron.kernels.launch import MULTIPROCESSORS, Launch, ceil_div
 from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
@@ -33,26 +33,27 @@ from mamba2_megatron.kernels.ssd.tiles import (
 )
 
 
-@launcher("y")
-def ssd_outputs(
+def outputs(
     x: Tensor,
     B: Tensor,
     C: Tensor,
     states: Tensor,
-    steps: list[Tensor],
+    steps: Steps,
     D: Tensor,
     y: Tensor,
+    *,
     from_zero: bool,
-) -> None:
+) -> Launch:
     (b, T, H, P), (G, N) = x.shape, B.shape[2:]
     stages = pipeline_depth(x, 3 if N <= 128 else 2)
     tile = tiling(x, N, widest_n=256 if stages > 1 else 128)
     chunks = ceil_div(T, CHUNK_LENGTH)
     parts = split_heads(H // G * tile.slices, b * chunks * G, MULTIPROCESSORS)
-    _outputs[(parts * G * chunks * b,)](
+    return Launch(
+        _outputs, parts * G * chunks * b,
         *(tokens(t, CHUNK_LENGTH, tile.p) for t in (x, y)),
         *(tokens(t, CHUNK_LENGTH, tile.n) for t in (B, C)), matrices(states, tile.p, tile.n),
-        Steps(*steps), D, H, G, chunks, parts, int(from_zero),
+        steps, D, H, G, chunks, parts, int(from_zero),
         P if D.ndim == 2 else 0, tile.p, tile.slices, tile.n, tile.n_blocks, stages, num_warps=8,
     )  # fmt: skip
 

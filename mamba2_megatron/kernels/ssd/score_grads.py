@@ -4,12 +4,15 @@ A program takes one of a chunk's three 64 x 64 tiles of causal pairs, and sums o
 Tiles 0 and 2 lie within a half, and tile 1 across them. Rows j are sources, columns i readers.
 """
 
+from collections.abc import Generator
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
-from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div, empty, launcher
+from mamba2_megatron.kernels.launch import MULTIPROCESSORS, Launch, Scratch, ceil_div
 from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.steps import Steps
 from mamba2_megatron.kernels.ssd.tiles import (
@@ -31,39 +34,29 @@ from mamba2_megatron.kernels.ssd.tiles import (
 )
 
 
-def score_grads(x: Tensor, dy: Tensor, B: Tensor, C: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+def score_grads(
+    x: Tensor, dy: Tensor, B: Tensor, C: Tensor, steps: Steps
+) -> Generator[Launch | Scratch, Any, tuple[Tensor, Tensor]]:
     """Return d(B C^T) in parts (b chunks G, parts, 128, 128), and `inner_sums` for the last stage.
 
     The first is not masked: it holds nonsense for pairs that are not causal or in one document.
     """
     (b, T, H, _), (G, N) = x.shape, B.shape[2:]
-    chunks, slices = ceil_div(T, CHUNK_LENGTH), tiling(x, N).slices
-    parts = split_heads(H // G * slices, 3 * b * chunks * G, 3 * MULTIPROCESSORS)
-    d_scores = x.new_empty(b * chunks * G, parts, CHUNK_LENGTH, CHUNK_LENGTH)
-    inner_sums = empty(x, b, H, slices, chunks, 3, 3, HALF.value)
-    ssd_score_grads(x, dy, B, C, list(steps), d_scores, inner_sums)
-    return d_scores, inner_sums
-
-
-@launcher("d_scores", "inner_sums")
-def ssd_score_grads(
-    x: Tensor,
-    dy: Tensor,
-    B: Tensor,
-    C: Tensor,
-    steps: list[Tensor],
-    d_scores: Tensor,
-    inner_sums: Tensor,
-) -> None:
-    (_, T, H, _), (G, N), (blocks, parts) = x.shape, B.shape[2:], d_scores.shape[:2]
-    tile, half, stages = tiling(x, N), HALF.value, pipeline_depth(x, 3)
-    _score_grads[(3 * parts * blocks,)](
+    tile, half, chunks = tiling(x, N), HALF.value, ceil_div(T, CHUNK_LENGTH)
+    blocks = b * chunks * G
+    parts = split_heads(H // G * tile.slices, 3 * blocks, 3 * MULTIPROCESSORS)
+    stages = pipeline_depth(x, 3 if tile.pieces == 1 else 2)
+    d_scores = yield Scratch(blocks, parts, CHUNK_LENGTH, CHUNK_LENGTH, dtype=x.dtype)
+    inner_sums = yield Scratch(b, H, tile.slices, chunks, 3, 3, half)
+    yield Launch(
+        _score_grads, 3 * parts * blocks,
         tokens(x, half, tile.p), tokens(dy, half, tile.p),
         tokens(B, half, tile.n), tokens(C, half, tile.n), matrices(d_scores, half, half),
-        Steps(*steps), inner_sums, H, G, ceil_div(T, CHUNK_LENGTH), parts,
-        tile.p, tile.slices, tile.n_blocks, stages,
+        steps, inner_sums, H, G, chunks, parts,
+        tile.p, tile.pieces, tile.slices, tile.n_blocks, stages,
         maxnreg=168 if is_tuned(x) else None,  # three programs on a multiprocessor
     )  # fmt: skip
+    return d_scores, inner_sums
 
 
 @triton.jit
@@ -75,11 +68,26 @@ def _diagonal(tile: Block) -> Block:
     return tl.sum(tl.where(tl.arange(0, 16) == r % 16, block, 0.0), 1)
 
 
+@triton.jit
+def _exact_dot(mask: Block, values: Block) -> Block:
+    """`mask @ values` for fp32 `values`. If the mask is bf16, they go in as two bf16 terms.
+
+    The gradient of A is a sum of these with random signs, and can come out at a small share of its
+    usual size. One term's rounding would then be over a hundredth of it.
+    """
+    if mask.dtype == tl.bfloat16:
+        high = (values.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+        product = dot(mask, (values - high).to(tl.bfloat16), dot(mask, high.to(tl.bfloat16)))
+    else:
+        product = dot(mask, values)
+    return product
+
+
 @triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
 def _score_grads(
     X: Tiles, Dy: Tiles, B: Tiles, C: Tiles, DScores: Tiles, steps: Steps, InnerSums: Pointer,
-    H: Int, G: Int, chunks: Int, parts: Int, BLOCK_P: tl.constexpr, SLICES: tl.constexpr,
-    N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
+    H: Int, G: Int, chunks: Int, parts: Int, BLOCK_P: tl.constexpr, PIECES: tl.constexpr,
+    SLICES: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     rest, tile = unravel(tl.program_id(0), 3)
     block, part = unravel(rest, parts)
@@ -91,7 +99,7 @@ def _score_grads(
     # A pair's gradient multiplies four inputs, which can leave the range of fp16.
     PAIR_TYPE: tl.constexpr = tl.bfloat16 if keys.dtype == tl.bfloat16 else tl.float32
     bc = scores(keys, B, C, steps.documents + b * here.length, b, here.g, j_t, i_t, N_BLOCKS)
-    bc = tl.where(r[:, None] - r <= i0 - j0, bc, 0.0).to(PAIR_TYPE)
+    bc = tl.where(r[:, None] - r <= i0 - j0, bc, 0.0)
     is_before = (j0 + r < i0 + r[:, None]).to(PAIR_TYPE)  # [t, j]: j < t, for t among the i
 
     total = tl.zeros((HALF, HALF), tl.float32)
@@ -103,15 +111,18 @@ def _score_grads(
         Sums = InnerSums + ((plane * chunks + here.chunk) * 3 + tile) * 3 * HALF
 
         d_bc = dot(load_tile(X, b, h, j_t, p0), load_tile(Dy, b, h, i_t, p0).T)
+        for piece in tl.static_range(1, PIECES):
+            p = p0 + piece * BLOCK_P
+            d_bc = dot(load_tile(X, b, h, j_t, p), load_tile(Dy, b, h, i_t, p).T, d_bc)
         d_D, LogDecay = _diagonal(d_bc), steps.log_decay + at
         d_bc *= decay(tl.load(LogDecay + i_t + r)[None, :], tl.load(LogDecay + j_t + r)[:, None])
-        d_dt = tl.sum(d_bc * bc, 1)
-        tl.store(Sums + r[:, None] + tl.arange(0, 2) * HALF, tl.join(d_dt, d_D))
-        d_bc *= tl.load(steps.dt + at + j_t + r)[:, None]
-        total += d_bc
+        dt = tl.load(steps.dt + at + j_t + r)[:, None]
+        total += d_bc * dt
+        pairs = d_bc * bc
+        tl.store(Sums + r[:, None] + tl.arange(0, 2) * HALF, tl.join(tl.sum(pairs, 1), d_D))
 
         # The decay at t gets the sum of the pairs with j < t <= i. The tensor cores sum over j.
-        by_reader = dot(is_before, d_bc.to(PAIR_TYPE) * bc)  # [t, i]
+        by_reader = _exact_dot(is_before, pairs * dt)  # [t, i]
         tl.store(Sums + 2 * HALF + r, tl.sum(tl.where(r >= r[:, None], by_reader, 0.0), 1))
 
     store_tile(DScores, block, part, j0, i0, total)

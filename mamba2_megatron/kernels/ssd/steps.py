@@ -11,9 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
-from mamba2_megatron.kernels.launch import ceil_div, empty, launcher
+from mamba2_megatron.kernels.launch import Launch, Launches, Scratch, ceil_div, launcher
+from mamba2_megatron.kernels.primitives import step_size
 from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.tiles import CHUNK, HALF, unravel
+from mamba2_megatron.kernels.sums import sum_shares
 
 HEADS = tl.constexpr(4)  # in one program
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -39,61 +41,64 @@ class Steps(NamedTuple):
     write: Tensor  # to_end * dt: this token's weight in that state
     documents: Tensor  # (b, padded T): document starts so far in the chunk
 
-
-def prepare_steps(
-    raw: Tensor,
-    bias: Tensor,
-    A: Tensor,
-    seq_idx: Tensor | None,
-    rule: StepRule,
-    x_dtype: torch.dtype,
-) -> Steps:
-    b, T, H = raw.shape
-    padded = ceil_div(T, CHUNK_LENGTH) * CHUNK_LENGTH
-    dt, from_start, to_end, write = (empty(raw, b, H, padded) for _ in range(4))
-    # Stages subtract these sums from each other, which in fp32 would cost fp32 inputs four digits.
-    log_decay = torch.empty_like(dt, dtype=torch.float64 if x_dtype == torch.float32 else None)
-    documents = raw.new_empty(b, padded, dtype=torch.int32)
-    steps = Steps(dt, log_decay, from_start, to_end, write, documents)
-    ssd_steps(raw, bias, A, seq_idx, list(steps), *rule)
-    return steps
+    @classmethod
+    def within(cls, planes: Tensor, x: Tensor) -> "Steps":
+        """Views of one fp32 buffer of `planes_size`."""
+        b, T, H, _ = x.shape
+        padded = ceil_div(T, CHUNK_LENGTH) * CHUNK_LENGTH
+        dt, from_start, to_end, write = planes[: 4 * b * H * padded].view(4, b, H, padded)
+        log_decay = planes[4 * b * H * padded : -b * padded].view(_log_decay_dtype(x.dtype))
+        documents = planes[-b * padded :].view(torch.int32).view(b, padded)
+        return cls(dt, log_decay.view(b, H, padded), from_start, to_end, write, documents)
 
 
-@launcher("steps")
+def _log_decay_dtype(x_dtype: torch.dtype) -> torch.dtype:
+    """Stages subtract these sums from each other. In fp32, that would cost fp32 inputs 4 digits."""
+    return torch.float64 if x_dtype == torch.float32 else torch.float32
+
+
+def planes_size(b: int, T: int, H: int, x_dtype: torch.dtype) -> int:
+    per_token = H * (6 if _log_decay_dtype(x_dtype) == torch.float64 else 5) + 1
+    return b * ceil_div(T, CHUNK_LENGTH) * CHUNK_LENGTH * per_token
+
+
+@launcher("planes")
 def ssd_steps(
+    x: Tensor,
     raw: Tensor,
     bias: Tensor,
     A: Tensor,
     seq_idx: Tensor | None,
-    steps: list[Tensor],
+    planes: Tensor,
     softplus: bool,
     A_is_log: bool,
     low: float,
     high: float,
-) -> None:
+) -> Launches:
+    """Fill `planes` with the `Steps` for `x`, of which only the shape and dtype matter."""
     b, T, H = raw.shape
     chunks = ceil_div(T, CHUNK_LENGTH)
-    _steps[(b * chunks * ceil_div(H, HEADS.value),)](
-        raw, bias, A, seq_idx, *steps, low, high, T, H, chunks, *raw.stride(), softplus, A_is_log
-    )
+    yield Launch(
+        _steps, b * chunks * ceil_div(H, HEADS.value),
+        raw, bias, A, seq_idx, *Steps.within(planes, x), low, high, T, H, chunks, *raw.stride(),
+        softplus, A_is_log,
+    )  # fmt: skip
 
 
-@launcher("d_raw", "head_sums")
-def ssd_step_grads(
+def step_grads(
     raw: Tensor,
     bias: Tensor,
     A: Tensor,
-    from_start: Tensor,
+    steps: Steps,
     inner_sums: Tensor,
     edge_sums: Tensor,
     d_raw: Tensor,
-    head_sums: Tensor,
+    d_bias: Tensor,
+    dA: Tensor,
+    dD: Tensor,
     block_p: int,
-    softplus: bool,
-    A_is_log: bool,
-    low: float,
-    high: float,
-) -> None:
+    rule: StepRule,
+) -> Launches:
     """Gather what the other stages summed for each token.
 
     Args:
@@ -102,15 +107,17 @@ def ssd_step_grads(
         edge_sums: (b, H, state tiles, chunks, kind, 128). The kinds are pairs that enter the
             chunk, by reader; that leave it, by source and without its dt; and that pass over it,
             by channel and without its decay.
-        head_sums: (3, H, b chunks) gets each chunk's share of the gradients of A, the bias and D.
     """
     b, T, H = raw.shape
     chunks = ceil_div(T, CHUNK_LENGTH)
-    _step_grads[(b * chunks * ceil_div(H, HEADS.value),)](
-        raw, bias, A, from_start, inner_sums, edge_sums, d_raw, head_sums, low, high,
-        T, H, chunks, *raw.stride(), d_raw.stride(1), b * chunks,
-        softplus, A_is_log, inner_sums.shape[2], edge_sums.shape[2], block_p,
+    shares = yield Scratch(b * chunks, 3 * H)  # each chunk's, of the gradients of A, the bias and D
+    yield Launch(
+        _step_grads, b * chunks * ceil_div(H, HEADS.value),
+        raw, bias, A, steps.from_start, inner_sums, edge_sums, d_raw, shares, rule.low, rule.high,
+        T, H, chunks, *raw.stride(), d_raw.stride(1),
+        rule.softplus, rule.A_is_log, inner_sums.shape[2], edge_sums.shape[2], block_p,
     )  # fmt: skip
+    yield sum_shares(shares, dA, d_bias, dD)
 
 
 @triton.jit
@@ -124,26 +131,8 @@ def _locate(T: Int, H: Int, chunks: Int) -> tuple[Block, ...]:
 
 
 @triton.jit
-def step_size(
-    raw: Block, low: Float, high: Float, exists: Block, SOFTPLUS: tl.constexpr
-) -> tuple[Block, Block]:
-    """The step size and its slope."""
-    if SOFTPLUS:
-        e = tl.exp(-tl.abs(raw))
-        # log(1 + e) loses the digits of a small e, and step sizes start as low as 0.001.
-        series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4))))
-        dt = tl.maximum(raw, 0.0) + tl.where(e < 0.03, series, tl.log(1 + e))
-        slope = tl.where(raw > 0, 1.0, e) / (1 + e)
-    else:
-        dt, slope = raw, 1.0
-    slope = tl.where(exists & (dt >= low) & (dt <= high), slope, 0.0)
-    dt = tl.where(dt < low, low, tl.where(dt > high, high, dt))  # keeps a NaN, unlike a maximum
-    return tl.where(exists, dt, 0.0), slope
-
-
-@triton.jit
 def _rate(A: Pointer, h: Block, H: Int, A_IS_LOG: tl.constexpr) -> Block:
-    given = tl.load(A + h, h < H, 0.0)
+    given = tl.load(A + h, h < H, 0.0).to(tl.float32)
     return -tl.exp(given) if A_IS_LOG else given
 
 
@@ -163,7 +152,8 @@ def _steps(
 ) -> None:  # fmt: skip
     b, _, h, t, exists = _locate(T, H, chunks)
     raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
-    dt, _slope = step_size(raw + tl.load(Bias + h, h < H, 0.0), low, high, exists, SOFTPLUS)
+    raw += tl.load(Bias + h, h < H, 0.0).to(tl.float32)
+    dt, _slope = step_size(raw, low, high, exists, SOFTPLUS)
     log_a = (dt * (_rate(A, h, H, A_IS_LOG) * LOG2_E)).to(LogDecay.dtype.element_ty)
     if SeqIdx is None:
         document = tl.zeros((1, CHUNK), tl.int32)
@@ -203,20 +193,19 @@ def _sum_before(values: Block, q: Block) -> Block:
     return tl.cumsum(tl.where(q > 0, shifted, 0.0), 1)
 
 
-@triton.jit(
-    do_not_specialize=[*_SIZES, "d_raw_t", "all_chunks"], do_not_specialize_on_alignment=["Raw"]
-)
+@triton.jit(do_not_specialize=[*_SIZES, "d_raw_t"], do_not_specialize_on_alignment=["Raw"])
 def _step_grads(
     Raw: Pointer, Bias: Pointer, A: Pointer, FromStart: Pointer, InnerSums: Pointer,
-    EdgeSums: Pointer, DRaw: Pointer, HeadSums: Pointer, low: Float, high: Float, T: Int, H: Int,
-    chunks: Int, raw_b: Int, raw_t: Int, raw_h: Int, d_raw_t: Int, all_chunks: Int,
+    EdgeSums: Pointer, DRaw: Pointer, Shares: Pointer, low: Float, high: Float, T: Int, H: Int,
+    chunks: Int, raw_b: Int, raw_t: Int, raw_h: Int, d_raw_t: Int,
     SOFTPLUS: tl.constexpr, A_IS_LOG: tl.constexpr, SLICES: tl.constexpr, STATE_TILES: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> None:  # fmt: skip
     b, chunk, h, t, exists = _locate(T, H, chunks)
     plane, head, q = b * H + h, h < H, tl.arange(0, CHUNK)[None, :]
     raw = tl.load(Raw + b * raw_b + t * raw_t + h * raw_h, exists, 0.0).to(tl.float32)
-    dt, slope = step_size(raw + tl.load(Bias + h, head, 0.0), low, high, exists, SOFTPLUS)
+    raw += tl.load(Bias + h, head, 0.0).to(tl.float32)
+    dt, slope = step_size(raw, low, high, exists, SOFTPLUS)
 
     Inner = InnerSums + (plane * SLICES * chunks + chunk) * 9 * HALF + q % HALF
     Near, stride = Inner + q // HALF * 6 * HALF, chunks * 9 * HALF  # the tile within t's half
@@ -243,7 +232,7 @@ def _step_grads(
     d_raw = d_dt * slope
     tl.store(DRaw + (b * T + t) * d_raw_t + h, d_raw, exists)
 
-    sums, per_gradient = HeadSums + h * all_chunks + b * chunks + chunk, H * all_chunks
-    tl.store(sums, tl.sum(d_log_a * dt, 1, keep_dims=True) * (rate if A_IS_LOG else 1.0), head)
-    tl.store(sums + per_gradient, tl.sum(d_raw, 1, keep_dims=True), head)
-    tl.store(sums + 2 * per_gradient, tl.sum(d_D, 1, keep_dims=True), head)
+    Shares += (b * chunks + chunk) * 3 * H + h
+    tl.store(Shares, tl.sum(d_log_a * dt, 1, keep_dims=True) * (rate if A_IS_LOG else 1.0), head)
+    tl.store(Shares + H, tl.sum(d_raw, 1, keep_dims=True), head)
+    tl.store(Shares + 2 * H, tl.sum(d_D, 1, keep_dims=True), head)

@@ -20,11 +20,13 @@ from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 
 CHUNK = tl.constexpr(CHUNK_LENGTH)
 HALF = tl.constexpr(CHUNK_LENGTH // 2)
+BY_HEAD = 0, 2, 1, 3  # the axes of (b, T, H, P) in the order (batch, head, time, column)
 
 
 class Tiling(NamedTuple):
     p: int  # channels of a head in one tile
-    slices: int  # tiles across a head
+    pieces: int  # tiles that a program takes together, as one slice
+    slices: int  # across a head
     n: int  # state columns in one tile
     n_blocks: int  # tiles across the state
 
@@ -34,7 +36,14 @@ def tiling(x: Tensor, N: int, widest_n: int = 128) -> Tiling:
     widest = (32, 32) if x.dtype == torch.float32 else (64, widest_n)
     P = x.shape[-1]
     p, n = max(16, min(power_of_two(P), widest[0])), max(16, min(power_of_two(N), widest[1]))
-    return Tiling(p, ceil_div(P, p), n, ceil_div(N, n))
+    if can_scan(x, N) and 64 < P <= 96:  # a second tile of 64 would be half empty, or more
+        return Tiling(32, 3, 1, n, 1)
+    return Tiling(p, 1, ceil_div(P, p), n, ceil_div(N, n))
+
+
+def can_scan(x: Tensor, N: int) -> bool:
+    """Whether `scan.py` takes these inputs: it holds a head's whole state in registers."""
+    return is_tuned(x) and x.shape[-1] <= 128 and N <= 128
 
 
 def pipeline_depth(x: Tensor, wanted: int) -> int:
@@ -93,19 +102,23 @@ class PlainTiles(NamedTuple):
     columns: tl.constexpr
 
 
-def matrices(t: Tensor, rows: int, columns: int) -> TensorDescriptor | PlainTiles:
-    """Tiles of the last two axes of a 4-d tensor."""
+def matrices(
+    t: Tensor, rows: int, columns: int, axes: tuple[int, ...] = (0, 1, 2, 3)
+) -> TensorDescriptor | PlainTiles:
+    """Tiles of the last two `axes` of a 4-d tensor."""
     t = aligned(t)
+    shape = [t.shape[axis] for axis in axes]
+    strides = [t.stride(axis) for axis in axes]
     if capability(t.device) >= 90:
-        return TensorDescriptor(t, t.shape, t.stride(), [1, 1, rows, columns])
-    strides = tuple(stride * t.element_size() for stride in t.stride()[:3])
-    shape = tuple(16 * size for size in t.shape[2:])
-    return PlainTiles(t, strides, shape, tl.constexpr(rows), tl.constexpr(columns))
+        return TensorDescriptor(t, shape, strides, [1, 1, rows, columns])
+    byte_strides = tuple(stride * t.element_size() for stride in strides[:3])
+    sixteenths = tuple(16 * size for size in shape[2:])
+    return PlainTiles(t, byte_strides, sixteenths, tl.constexpr(rows), tl.constexpr(columns))
 
 
 def tokens(t: Tensor, rows: int, columns: int) -> TensorDescriptor | PlainTiles:
     """Tiles of (b, T, H, P) or (b, T, G, N), addressed as (batch, head or group, time, column)."""
-    return matrices(t.transpose(1, 2), rows, columns)
+    return matrices(t, rows, columns, BY_HEAD)
 
 
 @triton.jit

@@ -285,6 +285,10 @@ class Mamba2Kind(SsdKind):
 
         saved = projected + convolved + x
         scratch = projected + convolved + states + 6 * plane  # gradients, in SSD's backward pass
+        # Partial sums and segments' summaries, from about enough programs to fill the card.
+        scratch += min((2 if shape.cp == 1 else 3) * x, 2**24)
+        if shape.cp == 1 and not shares_group:
+            scratch += 2 * x  # `fused_mix` holds the norm's output and its gradient until it ends
         if selective:
             scratch += states + 5 * plane
             saved += FP32 * one_state * (shape.cp > 1)  # the state that came from the rank before

@@ -1,0 +1,421 @@
+"""The recurrence and the outputs in one pass, for bf16 on Hopper. In reverse it gives dx.
+
+It does the work of `sweep.py` and `outputs.py`, but reads its input once and never reads a state
+back. Plain Triton runs the parts of such a loop one after another, which loses all of that gain. So
+this is in Gluon, Triton's lower level, where the warps of a program can take different jobs.
+
+A program walks one segment of one head, in turns of 64 tokens:
+
+    _load    fetches a turn's tiles, and works out its decays
+    _carry   holds the state, shows it in shared memory, and adds the turn's tokens to it
+    _read    reads the shown state, and adds the quadratic form over the turn's own tokens
+    _store_* send the outputs, and each chunk's first state, to global memory
+
+The jobs hand their work on through the rings of `rings.py`. Triton's interpreter cannot run this.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Shared, Tiles
+from mamba2_megatron.kernels.launch import Launch, power_of_two
+from mamba2_megatron.kernels.ssd.rings import (
+    Ring,
+    copy_in,
+    copy_out,
+    mark_empty,
+    mark_full,
+    new_ring,
+    slot,
+    tile,
+    tile_slots,
+    vector_slots,
+    wait_until_empty,
+    wait_until_full,
+)
+from mamba2_megatron.kernels.ssd.segments import (
+    RUNTIME_VALUES,
+    Segment,
+    Segments,
+    entering_state,
+    find_segment,
+    report_segment,
+)
+from mamba2_megatron.kernels.ssd.steps import Steps
+from mamba2_megatron.kernels.ssd.tiles import BY_HEAD, CHUNK, HALF, aligned
+
+
+def scan(
+    segments: Segments,
+    values: Tensor,
+    keys: Tensor,
+    steps: Steps,
+    states: Tensor | None,
+    *,
+    reverse: bool,
+    queries: Tensor | None = None,
+    D: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Launch:
+    """Walk the `segments`. Fills `states` if given, and `out` if given with `queries` and `D`.
+
+    The values, keys and queries are x, B and C, or in reverse dy, C and B.
+    """
+    (b, _, H, P), (G, N) = values.shape, keys.shape[2:]
+    block_p = max(16, power_of_two(P))
+    block_n = max(64, power_of_two(N))
+    # A tile is a power of two wide, but products take its columns in pieces, and may stop early.
+    pieces = (64, max(16, power_of_two(P - 64))) if 64 < P <= 96 else (block_p,)
+    turns_ahead, states_shown = (4, 2) if block_p <= 64 else (3, 1)  # as shared memory allows
+
+    def tokens(t: Tensor, columns: int) -> TensorDescriptor:
+        return _descriptor(t, HALF.value, columns, BY_HEAD)
+
+    # An absent tensor has a stand-in, which is never touched, so that one binary serves every use.
+    return Launch(
+        _scan, segments.count * b * H,
+        tokens(values, block_p), tokens(values if out is None else out, block_p),
+        tokens(keys, block_n), tokens(keys if queries is None else queries, block_n),
+        _descriptor(values if states is None else states, block_p, block_n, (0, 1, 2, 3)),
+        steps, steps.dt if D is None else D, *segments.arguments(steps), b, H, H // G,
+        int(states is not None), int(out is not None), reverse, D is not None and D.ndim == 2,
+        P, N, tuple(map(tl.constexpr, pieces)), turns_ahead, states_shown,
+    )  # fmt: skip
+
+
+def _descriptor(t: Tensor, rows: int, columns: int, axes: tuple[int, ...]) -> TensorDescriptor:
+    t = aligned(t)
+    shape = [t.shape[axis] for axis in axes]
+    strides = [t.stride(axis) for axis in axes]
+    block = [1, 1, rows, columns]
+    layout = gl.NVMMASharedLayout.get_default_for(block, gl.bfloat16)
+    return TensorDescriptor(t, shape, strides, block, layout)
+
+
+class Turns(NamedTuple):
+    """What the loader hands to the carrier and the reader."""
+
+    ring: Ring
+    inputs: Shared  # (64, P), the values
+    keys: Shared  # (64, N)
+    queries: Shared  # (64, N)
+    log_decay: Shared  # (64,), signed so that a pair's is its row's less its column's
+    dt: Shared  # (64,)
+    documents: Shared  # (64,)
+    read: Shared  # (64,): the entering state's weight in each token's output
+    write: Shared  # (64,): each token's weight in the leaving state
+    through: Shared  # (N,): copies of the entering state's weight in the leaving one
+
+
+class Results(NamedTuple):
+    """States or outputs, in bf16."""
+
+    ring: Ring
+    tiles: Shared
+
+
+@gluon.jit(
+    do_not_specialize=[*RUNTIME_VALUES, "batch", "H", "group_size", "keep", "with_out"],
+    do_not_specialize_on_alignment=["D"],
+)
+def _scan(
+    Values: Tiles, Out: Tiles, Keys: Tiles, Queries: Tiles, States: Tiles, steps: Steps, D: Pointer,
+    Initial: Pointer, KnownDecay: Pointer, KnownState: Pointer, OutDecay: Pointer,
+    OutState: Pointer, chunks: Int, segment_length: Int, first_segment: Int, first_out: Int,
+    has_initial: Int, fold: Int, batch: Int, H: Int, group_size: Int, keep: Int, with_out: Int,
+    REVERSE: tl.constexpr, D_BY_CHANNEL: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    pieces: tl.tuple, AHEAD: tl.constexpr, SHOWN: tl.constexpr,
+) -> None:  # fmt: skip
+    BLOCK_N: tl.constexpr = Keys.block_shape[3]
+    show = keep | with_out
+    segment = find_segment(
+        gl.program_id(0), steps.from_start, chunks, segment_length, first_segment, batch, H,
+        int(REVERSE), show == 0, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])),
+    )  # fmt: skip
+    turns = Turns(
+        new_ring(AHEAD, USERS=2),
+        tile_slots(Values, AHEAD), tile_slots(Keys, AHEAD), tile_slots(Queries, AHEAD),
+        vector_slots(AHEAD, HALF, gl.float32), vector_slots(AHEAD, HALF, gl.float32),
+        vector_slots(AHEAD, HALF, gl.int32), vector_slots(AHEAD, HALF, gl.float32),
+        vector_slots(AHEAD, HALF, gl.float32), vector_slots(AHEAD, BLOCK_N, gl.float32),
+    )  # fmt: skip
+    states = Results(new_ring(SHOWN, USERS=2), tile_slots(States, SHOWN))
+    outputs = Results(new_ring(1, USERS=1), tile_slots(Out, 1))
+    fence_async_shared()
+
+    gl.warp_specialize(
+        [
+            (_read, (
+                D, turns, states, outputs, segment, with_out, REVERSE, D_BY_CHANNEL, P, pieces,
+            )),
+            (_carry, (
+                Initial, KnownDecay, KnownState, OutDecay, OutState, turns, states, segment,
+                first_out, has_initial, fold, show, with_out, P, N, pieces,
+            )),
+            (_load, (Values, Keys, Queries, steps, turns, segment, group_size, with_out, REVERSE)),
+            (_store_outputs, (Out, outputs, segment, with_out, REVERSE)),
+            (_store_states, (States, states, segment, has_initial, keep, with_out, REVERSE)),
+        ],
+        # Warps, and registers of a thread. The reader has four warps and the other registers.
+        [BLOCK_N // 16, 1, 1, 1],
+        [120 if pieces[0] == 128 else 112, 56, 56, 56],
+    )  # fmt: skip
+
+
+@gluon.jit
+def _turn_count(segment: Segment) -> Int:
+    return 2 * (segment.end - segment.begin)
+
+
+@gluon.jit
+def _first_token(segment: Segment, turn: Int, REVERSE: tl.constexpr) -> Int:
+    half = 2 * segment.begin + turn
+    return (2 * segment.chunks - 1 - half if REVERSE else half) * HALF
+
+
+@gluon.jit
+def _chunk_steps(steps: Steps, segment: Segment, turn: Int, REVERSE: tl.constexpr) -> tl.tuple:
+    """For each half of the turn's chunk: log decays, dt and documents, and its last token's."""
+    turn = gl.minimum(turn, 2 * (segment.chunks - segment.begin) - 1)  # stay in the sequence
+    t = _first_token(segment, turn, REVERSE) // CHUNK * CHUNK
+    at = segment.head * segment.chunks * CHUNK + t
+    Documents = steps.documents + segment.b.to(gl.int64) * segment.chunks * CHUNK + t
+    q = gl.arange(0, HALF, gl.BlockedLayout([2], [32], [1], [0]))
+    halves = ()  # type: tuple[Any, ...]
+    for start in gl.static_range(0, CHUNK, HALF):
+        LogDecay, Dt = steps.log_decay + at + start, steps.dt + at + start
+        halves += ((
+            gl.load(LogDecay + q), gl.load(Dt + q), gl.load(Documents + start + q),
+            gl.load(LogDecay + HALF - 1), gl.load(Documents + start + HALF - 1),
+        ),)  # fmt: skip
+    return halves
+
+
+@gluon.jit
+def _load(
+    Values: Tiles, Keys: Tiles, Queries: Tiles, steps: Steps, turns: Turns, segment: Segment,
+    group_size: Int, with_out: Int, REVERSE: tl.constexpr,
+) -> None:  # fmt: skip
+    b, h, g = segment.b, segment.h, segment.h // group_size
+    BYTES: tl.constexpr = Values.block_type.nbytes + Keys.block_type.nbytes
+    upcoming = _chunk_steps(steps, segment, 0, REVERSE)
+    for first_turn in range(0, _turn_count(segment), 2):
+        halves, upcoming = upcoming, _chunk_steps(steps, segment, first_turn + 2, REVERSE)
+        for i in gl.static_range(2):
+            log_decay, dt, documents, log_last, last_document = halves[1 - i if REVERSE else i]
+            if i == int(REVERSE):  # the chunk's first half, where the planes start from zero
+                log_before, document_before = 0.0, 0
+            else:
+                log_before, document_before = halves[0][3], halves[0][4]
+            from_start = _decay(log_decay - log_before, documents == document_before)
+            to_end = _decay(log_last - log_decay, documents == last_document) * dt
+            through = _decay(log_last - log_before, last_document == document_before)
+
+            turn = first_turn + i
+            wait_until_empty(turns.ring, turn)
+            slot(turns.log_decay, turn).store(-log_decay if REVERSE else log_decay)
+            slot(turns.dt, turn).store(dt)
+            slot(turns.documents, turn).store(documents)
+            slot(turns.read, turn).store(to_end if REVERSE else from_start)
+            slot(turns.write, turn).store(from_start if REVERSE else to_end)
+            copies = gl.full([turns.through.shape[1]], through, gl.float32, dt.type.layout)
+            slot(turns.through, turn).store(copies)
+            tl.debug_barrier()
+
+            # The slot counts as full once the expected bytes have arrived.
+            full, t = slot(turns.ring.full, turn), _first_token(segment, turn, REVERSE)
+            mbarrier.expect(full, BYTES, pred=with_out == 0)
+            mbarrier.expect(full, BYTES + Queries.block_type.nbytes, pred=with_out != 0)
+            copy_in(Values, [b, h, t, 0], full, slot(turns.inputs, turn))
+            copy_in(Keys, [b, g, t, 0], full, slot(turns.keys, turn))
+            copy_in(Queries, [b, g, t, 0], full, slot(turns.queries, turn), pred=with_out != 0)
+
+
+@gluon.jit
+def _decay(log_decay: Block, same_document: Block) -> Block:
+    return gl.exp2(gl.where(same_document, log_decay, -float("inf")))
+
+
+@gluon.constexpr_function
+def _product_layout(rows: int, columns: int) -> Any:
+    """How the tensor cores leave a product in registers: 16 rows to a warp."""
+    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _start_product(a: Block, b: Shared, addend: Block, ADD: tl.constexpr = True) -> Any:
+    a = gl.convert_layout(a, gl.DotOperandLayout(0, addend.type.layout, 2), assert_trivial=True)
+    return warpgroup_mma(a, b, addend, use_acc=ADD, is_async=True)
+
+
+@gluon.jit
+def _finish_products(started: tl.tuple, a: Block) -> tl.tuple:
+    """The registers of their left factor `a` stay in use until here."""
+    finished = ()  # type: tuple[Block, ...]
+    for i in gl.static_range(len(started)):
+        finished += (warpgroup_mma_wait(0, [started[i], a])[0],)
+    return finished
+
+
+@gluon.jit
+def _piece(whole: Shared, pieces: tl.tuple, PIECE: tl.constexpr, AXIS: tl.constexpr) -> Shared:
+    """A piece of a tile whose `AXIS` is the head's channels."""
+    return whole if len(pieces) == 1 else whole.slice(PIECE * pieces[0], pieces[PIECE], AXIS)
+
+
+@gluon.jit
+def _indices(ROWS: tl.constexpr, pieces: tl.tuple, PIECE: tl.constexpr) -> tuple[Block, Block]:
+    """The channels (1, piece) and the rows (ROWS, 1) of a piece of a product."""
+    LAYOUT: tl.constexpr = _product_layout(ROWS, pieces[PIECE])
+    p = PIECE * pieces[0] + gl.arange(0, pieces[PIECE], gl.SliceLayout(0, LAYOUT))
+    return p[None, :], gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@gluon.jit
+def _carry(
+    Initial: Pointer, KnownDecay: Pointer, KnownState: Pointer, OutDecay: Pointer,
+    OutState: Pointer, turns: Turns, states: Results, segment: Segment, first_out: Int,
+    has_initial: Int, fold: Int, show: Int, with_out: Int, P: tl.constexpr, N: tl.constexpr,
+    pieces: tl.tuple,
+) -> None:  # fmt: skip
+    """The state is held as (N, P), because a product's rows come in 64s but its columns in 16s."""
+    BLOCK_N: tl.constexpr = turns.through.shape[1]
+    STATE: tl.constexpr = _product_layout(BLOCK_N, pieces[0])
+    FACTOR: tl.constexpr = gl.DotOperandLayout(0, STATE, 2)
+    state = ()  # type: tuple[Block, ...]
+    for i in gl.static_range(len(pieces)):
+        p, n = _indices(BLOCK_N, pieces, i)
+        piece, earlier_decay = entering_state(
+            Initial, KnownDecay, KnownState, segment, has_initial, fold, p, n, P, N
+        )
+        state += (piece,)
+    total_decay = gl.full([BLOCK_N], earlier_decay, gl.float32, gl.SliceLayout(1, STATE))
+
+    for turn in range(_turn_count(segment)):
+        if show != 0:
+            wait_until_empty(states.ring, turn)
+            for i in gl.static_range(len(pieces)):
+                shown = _piece(tile(states.tiles, turn), pieces, i, 0).permute((1, 0))
+                shown.store(state[i].to(gl.bfloat16))
+            mark_full(states.ring, turn)
+
+        wait_until_full(turns.ring, turn)
+        keys = tile(turns.keys, turn).permute((1, 0)).load(FACTOR)
+        write = slot(turns.write, turn).load(gl.SliceLayout(0, FACTOR))
+        weighted = (keys * write[None, :]).to(gl.bfloat16)
+        through = slot(turns.through, turn)
+        total_decay *= through.load(gl.SliceLayout(1, STATE))
+        started = ()  # type: tuple[Any, ...]
+        for i in gl.static_range(len(pieces)):
+            kept = state[i] * through.load(gl.SliceLayout(1, state[i].type.layout))[:, None]
+            inputs = _piece(tile(turns.inputs, turn), pieces, i, 1)
+            started += (_start_product(weighted, inputs, kept),)
+        state = _finish_products(started, weighted)
+        mark_empty(turns.ring, turn)
+        if with_out == 0:  # for the idle reader
+            mark_empty(turns.ring, turn)
+
+    if segment.number >= first_out:
+        decay = gl.max(total_decay, 0)
+        for i in gl.static_range(len(pieces)):
+            p, n = _indices(BLOCK_N, pieces, i)
+            report_segment(OutDecay, OutState, segment, first_out, state[i], decay, p, n, P, N)
+
+
+@gluon.jit
+def _read(
+    D: Pointer, turns: Turns, states: Results, outputs: Results, segment: Segment, with_out: Int,
+    REVERSE: tl.constexpr, D_BY_CHANNEL: tl.constexpr, P: tl.constexpr, pieces: tl.tuple,
+) -> None:  # fmt: skip
+    PAIRS: tl.constexpr = _product_layout(HALF, HALF)
+    ROWS: tl.constexpr = gl.SliceLayout(1, PAIRS)
+    COLUMNS: tl.constexpr = gl.SliceLayout(0, PAIRS)
+    FACTOR: tl.constexpr = gl.DotOperandLayout(0, PAIRS, 2)
+    skips = ()  # type: tuple[Block, ...]
+    for i in gl.static_range(len(pieces)):
+        if D_BY_CHANNEL:
+            p = _indices(HALF, pieces, i)[0]
+            skips += (gl.load(D + segment.h * P + p, p < P, 0.0),)
+        else:
+            skips += (gl.load(D + segment.h),)
+    lag = gl.arange(0, HALF, ROWS)[:, None] - gl.arange(0, HALF, COLUMNS)[None, :]
+    log_causal = gl.where(lag <= 0 if REVERSE else lag >= 0, 0.0, -float("inf"))
+
+    for turn in range(_turn_count(segment) * with_out):
+        wait_until_full(turns.ring, turn)
+        queries = tile(turns.queries, turn).load(FACTOR)
+        keys = tile(turns.keys, turn).permute((1, 0))
+        scores = _start_product(queries, keys, gl.zeros([HALF, HALF], gl.float32, PAIRS), False)
+        wait_until_full(states.ring, turn)
+        started = ()  # type: tuple[Any, ...]
+        for i in gl.static_range(len(pieces)):
+            state = _piece(tile(states.tiles, turn), pieces, i, 0).permute((1, 0))
+            unset = gl.zeros([HALF, pieces[i]], gl.float32, _product_layout(HALF, pieces[i]))
+            started += (_start_product(queries, state, unset, False),)
+
+        # The tensor cores work on those products meanwhile.
+        log_decay, documents = slot(turns.log_decay, turn), slot(turns.documents, turn)
+        weights = _decay(
+            log_decay.load(ROWS)[:, None] - log_decay.load(COLUMNS)[None, :] + log_causal,
+            documents.load(ROWS)[:, None] == documents.load(COLUMNS)[None, :],
+        )
+        dt = slot(turns.dt, turn)  # of the sources, which are the rows in reverse
+        weights *= dt.load(ROWS)[:, None] if REVERSE else dt.load(COLUMNS)[None, :]
+        scores = warpgroup_mma_wait(0, [scores])
+        from_state = _finish_products(started, queries)
+        mark_empty(states.ring, turn)
+
+        mixing = gl.convert_layout((scores * weights).to(gl.bfloat16), FACTOR)
+        started = ()
+        for i in gl.static_range(len(pieces)):
+            inputs, y = _piece(tile(turns.inputs, turn), pieces, i, 1), from_state[i]
+            y *= slot(turns.read, turn).load(gl.SliceLayout(1, y.type.layout))[:, None]
+            started += (_start_product(mixing, inputs, y + skips[i] * inputs.load(y.type.layout)),)
+        wait_until_empty(outputs.ring, turn)
+        finished = _finish_products(started, mixing)
+        mark_empty(turns.ring, turn)
+        for i in gl.static_range(len(pieces)):
+            _piece(tile(outputs.tiles, turn), pieces, i, 1).store(finished[i].to(gl.bfloat16))
+        mark_full(outputs.ring, turn)
+
+
+# Starting a copy holds up a warp for hundreds of cycles, so these two have warps of their own.
+@gluon.jit
+def _store_outputs(
+    Out: Tiles, outputs: Results, segment: Segment, with_out: Int, REVERSE: tl.constexpr
+) -> None:
+    for turn in range(_turn_count(segment) * with_out):
+        wait_until_full(outputs.ring, turn)
+        t = _first_token(segment, turn, REVERSE)
+        copy_out(Out, [segment.b, segment.h, t, 0], slot(outputs.tiles, turn))
+        tma.store_wait(0)
+        mark_empty(outputs.ring, turn)
+
+
+@gluon.jit
+def _store_states(
+    States: Tiles, states: Results, segment: Segment, has_initial: Int, keep: Int, with_out: Int,
+    REVERSE: tl.constexpr,
+) -> None:  # fmt: skip
+    for turn in range(_turn_count(segment) * (keep | with_out)):
+        wait_until_full(states.ring, turn)
+        is_zero = segment.begin + turn + has_initial == 0  # and so is left unwritten
+        if keep != 0 and turn % 2 == 0 and not is_zero:
+            row = segment.b * segment.chunks + _first_token(segment, turn, REVERSE) // CHUNK
+            copy_out(States, [row, segment.h, 0, 0], slot(states.tiles, turn))
+            tma.store_wait(0)
+        mark_empty(states.ring, turn)
+        if with_out == 0:  # for the idle reader
+            mark_empty(states.ring, turn)
