@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -51,6 +52,12 @@ class Checkpoint:
     def moments(self) -> ShardedTensors:
         return ShardedTensors(self._paths("optimizer-"))
 
+    def as_parent(self) -> dict[str, Any]:
+        """What a branch or a merge records of this checkpoint."""
+        checksum = (self.path / MANIFEST_SUM).read_text().split()[0]
+        place = {"checkpoint": str(self.path.resolve()), "step": self.manifest.step}
+        return place | {"manifest_sha256": checksum}
+
     def read(self, name: str) -> Tensor:
         """One whole weight, in fp32 on the CPU. `weights.shapes` lists them."""
         return self.weights.read(name)
@@ -73,28 +80,35 @@ class Checkpoint:
         return [self._hold.file(name) if self._hold else self.path / name for name in names]
 
 
-def open_checkpoint(source: str | Path, ranks: RankGroup = ALONE) -> Checkpoint:
+def open_checkpoint(
+    source: str | Path, ranks: RankGroup = ALONE, *, with_optimizer: bool = False
+) -> Checkpoint:
     """The checkpoint `source`, or a run folder's newest good one, with its weights verified.
 
     This changes nothing on disk. Retention passes over the checkpoint while the result lives.
     """
-    choose = partial(first_good, ranks=ranks, with_optimizer=False, hold=True)
+    choose = partial(first_good, ranks=ranks, with_optimizer=with_optimizer, hold=True)
     return _from_candidates(source, ranks, choose)
 
 
 def saved_model_config(source: str | Path) -> ModelConfig:
     """The architecture that `open_checkpoint` will find, without reading any weights."""
-    return _from_candidates(source, ALONE, _first_model_config)
+    return ModelConfig(**saved_manifest(source).config["model"])
 
 
-def _first_model_config(paths: list[Path]) -> ModelConfig:
+def saved_manifest(source: str | Path) -> Manifest:
+    """That of the checkpoint that `open_checkpoint` will find, unless its weights are damaged."""
+    return _from_candidates(source, ALONE, _first_manifest)
+
+
+def _first_manifest(paths: list[Path]) -> Manifest:
     *newer, oldest = paths
     for path in newer:
         try:
-            return Checkpoint(path).model_config
+            return Manifest.read(path)
         except DamagedCheckpoint:
             continue  # named when the checkpoint is opened
-    return Checkpoint(oldest).model_config
+    return Manifest.read(oldest)
 
 
 def _from_candidates(

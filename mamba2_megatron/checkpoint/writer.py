@@ -103,7 +103,8 @@ class CheckpointWriter:
             time.perf_counter() - start,
         )
         self._has_saved = True
-        if self._ranks.rank == 0:
+        # With checkpoint.every=0 this was a hand-over between phases, from which nothing resumes.
+        if self._ranks.rank == 0 and self._config.every:
             _forget_crashes()
             self._folder.prune(self._config)
 

@@ -6,7 +6,18 @@ import time
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from mamba2_megatron.cli import eval, export, generate, inspect, plan, plot, prepare, sweep, train
+from mamba2_megatron.cli import (
+    eval,
+    export,
+    generate,
+    inspect,
+    merge,
+    plan,
+    plot,
+    prepare,
+    sweep,
+    train,
+)
 from mamba2_megatron.cli.output import start_logging, surviving_closed_output, tell
 from mamba2_megatron.errors import (
     BAD_PATH,
@@ -26,6 +37,7 @@ COMMANDS = {
     "sweep": sweep,
     "plot": plot,
     "inspect": inspect,
+    "merge": merge,
     "eval": eval,
     "generate": generate,
     "export": export,

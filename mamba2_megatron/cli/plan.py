@@ -9,8 +9,11 @@ given, and 2 if not.
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 from mamba2_megatron.cli.options import positive
 from mamba2_megatron.cli.train import add_settings, load_settings, settings_arguments
@@ -53,12 +56,22 @@ def run(args: argparse.Namespace) -> None:
     cluster = _cluster(args)
     config = load_settings(args.overrides, args.config_dir, args.plugins)
 
-    from mamba2_megatron.planning import report
-    from mamba2_megatron.planning.command import launch_command
+    from mamba2_megatron.planning import phases_report, report
+    from mamba2_megatron.planning.command import command_for, launch_command
+    from mamba2_megatron.planning.phases import make_phased_plan
     from mamba2_megatron.planning.plan import make_plan
 
-    plan = make_plan(config, args.gpus, cluster, open_data=not args.no_data)
-    command = partial(launch_command, settings_arguments(args), config)
+    arguments = settings_arguments(args)
+    if config.train.phases:
+        phased = make_phased_plan(config, args.gpus, cluster, open_data=not args.no_data)
+        command = partial(command_for, arguments, config, args.gpus, args.gpus_per_node)
+        _show(phases_report, phased, command, args)
+    else:
+        plan = make_plan(config, args.gpus, cluster, open_data=not args.no_data)
+        _show(report, plan, partial(launch_command, arguments, config), args)
+
+
+def _show(report: ModuleType, plan: Any, command: Callable, args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(report.as_json(plan, command, args.top), indent=2), flush=True)
     else:

@@ -69,10 +69,12 @@ def _launcher(text: str | None) -> list[str]:
 
 def _check_data(configs: list[Config]) -> None:
     """Or every job would wait in the queue only to fail."""
-    from mamba2_megatron.training.data_order import open_training_data
+    from mamba2_megatron.config.phases import Position, check_phases
+    from mamba2_megatron.training.phase_data import PhaseData
 
     for config in configs:
-        open_training_data(config)
+        check_phases(config)
+        PhaseData(config, Position())
 
 
 def _launch_in_turn(commands: dict[str, list[str]]) -> Exit:

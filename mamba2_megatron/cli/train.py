@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.config.phases import Position, check_launch
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.hub import HubUnreachable
@@ -93,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         return train_on_this_node(args.ranks, settings_arguments(args))
     stop = StopRequest()
     with on_stop_signal(stop.note):  # before the slow imports, which a signal would otherwise kill
-        config.check(launch.size)
+        check_launch(config, launch.size, _expected_start(config))
         config = _with_promised_keep(config, args.overrides)
 
         from mamba2_megatron.interop.load import open_source
@@ -102,6 +103,15 @@ def run(args: argparse.Namespace) -> int:
         source = config.train.init_from
         open_initial = _hub_outage_is_transient()(partial(open_source, source)) if source else None
         return train(config, launch, stop, open_initial)
+
+
+def _expected_start(config: Config) -> Position:
+    """Only phases make a check depend on it."""
+    if not config.train.phases:
+        return Position()
+    from mamba2_megatron.training.starting_point import peek_at_start, position_of
+
+    return position_of(peek_at_start(config)[0])
 
 
 def _with_promised_keep(config: Config, overrides: Sequence[str]) -> Config:
@@ -124,10 +134,19 @@ def _with_promised_keep(config: Config, overrides: Sequence[str]) -> Config:
 def load_settings(
     overrides: Sequence[str], config_dir: Path | None = None, plugins: Sequence[str] = ()
 ) -> Config:
-    """The settings, with the architecture of `train.init_from` if there is one."""
+    """The settings, with the architecture of `train.init_from`, or those of a branch's parent."""
     from mamba2_megatron.config.load import load_config
 
     config = load_config(overrides, config_dir, plugins=plugins)
+    if config.train.branch_from:
+        from mamba2_megatron.config.branch import settings_to_inherit
+        from mamba2_megatron.training.starting_point import peek_at_start
+
+        # Once a branch has a checkpoint it no longer needs its parent, which may have gone.
+        saved, _ = peek_at_start(config)
+        assert saved
+        inherited = settings_to_inherit(saved.config, saved.state["tokens"])
+        return load_config(overrides, config_dir, plugins=plugins, inherited=inherited)
     if config.train.init_from is None:
         return config
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mamba2_megatron.config.schema import Config
 
 MOST_LAYERS = 1024
+MOST_PHASES = 256
 MOST_TOKENS_PER_STEP = 2**30
 MOST_MODEL_PARALLEL_RANKS = 2**16
 
@@ -33,6 +34,7 @@ def check_limits(config: "Config") -> None:
             _at_most(limit, name, attrgetter(name)(config) or 0)
     _at_most(MOST_LAYERS, "The number of layers in model.pattern", len(config.model.pattern))
     _at_most(MOST_TOKENS_PER_STEP, "train.global_batch x data.seq_len", config.tokens_per_step)
+    _at_most(MOST_PHASES, "The number of entries in train.phases", len(config.train.phases))
     layout = config.parallel
     _at_most(MOST_MODEL_PARALLEL_RANKS, "parallel.tp x cp x pp", layout.tp * layout.cp * layout.pp)
 

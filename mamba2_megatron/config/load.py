@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import MarkedYAMLError, YAMLError
 
+from mamba2_megatron.config.branch import inherit_settings
 from mamba2_megatron.config.files import (
     CONF_DIR,
     GLOBAL_GROUPS,
@@ -34,7 +35,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.names import OPTIONS, flatten, is_setting, is_within, no_such_setting
 from mamba2_megatron.config.origins import Origin
 from mamba2_megatron.config.schema import Config
-from mamba2_megatron.config.training import DEFAULT_OPTIMIZER
+from mamba2_megatron.config.training import DEFAULT_OPTIMIZER, PHASE_SETTINGS, PhaseConfig
 from mamba2_megatron.config.unused import check_unused
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.plugins import provided
@@ -61,11 +62,13 @@ def load_config(
     config_dir: Path | None = None,
     architecture: ModelConfig | None = None,
     plugins: Sequence[str] = (),
+    inherited: Mapping[str, Any] | None = None,
 ) -> Config:
     """Compose the settings. `Config.for_ranks` then checks them against each other.
 
     `config_dir` holds more of the user's own groups. `architecture` is that of `train.init_from`,
     and takes the place of the default model. `plugins` names the modules that `--plugin` imported.
+    `inherited` holds a branch's settings from its parent, which take the place of the defaults.
     """
     overrides = [_prepare(override) for override in overrides]
     user_files = find_user_files(config_dir) if config_dir else {}
@@ -92,12 +95,15 @@ def load_config(
         config.optim.name = choices["optim"]  # also if the user's file for it does not say so
     if architecture:
         _adopt(config, architecture, origins)
-    name = choices["experiment"] or ("continued" if config.train.init_from else choices["model"])
-    config.run.dir = _run_folder(config.run.dir or f"runs/{name}")
+    if inherited:
+        inherit_settings(config, inherited, origins, automatic)
+    train = config.train
+    name = "branch" if train.branch_from else "continued" if train.init_from else choices["model"]
+    config.run.dir = _run_folder(config.run.dir or f"runs/{choices['experiment'] or name}")
     check_limits(config)
     _check_consents(config.run.allow_changes)
-    if config.train.init_from and not architecture:
-        return config  # for the caller to find the architecture, and come again
+    if (train.init_from or train.branch_from) and not (architecture or inherited):
+        return config  # for the caller to read that source, and come again
     config = config.with_plugins(plugins)
     check_unused(config, origins)
     _log_unused_arguments(config, origins, config_dir, plugins)
@@ -244,7 +250,7 @@ def _prepare(override: str) -> str:
         return f"++{override}"
     if value == "null" or value.startswith(("'", '"')):
         return override
-    if key in ("run.dir", "train.init_from"):
+    if key in ("run.dir", "train.init_from", "train.branch_from"):
         if not value:  # most likely a shell variable that is not set
             raise UserError(f"{key} is empty. Give it a path.")
         return f"{key}={_quote(value)}"
@@ -272,6 +278,15 @@ def _explain(error: BaseException, user_files: dict[str, Path]) -> str:
         return f"There is no {group}={name}. Choose from: {choices}.{plugin}"
     if isinstance(error, HydraException) and isinstance(error.__context__, OmegaConfBaseException):
         error = error.__context__
+    if isinstance(error, OmegaConfBaseException) and (
+        error.object_type is PhaseConfig or str(error.full_key).startswith("train.phases")
+    ):
+        key = f"{error.key} in " if error.object_type is PhaseConfig and error.key else ""
+        return (
+            f"{key}train.phases: {str(error).splitlines()[0].rstrip('.')}. Give a list, as in "
+            "'train.phases=[{at_tokens:2e9,mix:[0.7,web,0.3,code]}]'. Each phase has at_tokens, "
+            f"and any of {', '.join(PHASE_SETTINGS)}."
+        )
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return no_such_setting(str(error.full_key))
     if isinstance(error, OmegaConfBaseException):

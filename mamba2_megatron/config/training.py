@@ -21,6 +21,49 @@ BUILT_IN_OPTIMIZERS = "mamba2_megatron.optim"  # imported only when needed, for 
 TRAINED_ROLES = "bias", "convolution", "embedding", "linear", "lm_head", "norm", "recurrence"
 
 
+# What a phase may set, and the setting whose place each takes.
+PHASE_SETTINGS = {
+    "mix": "data.train",
+    "seq_len": "data.seq_len",
+    "global_batch": "train.global_batch",
+    "rotary_base": "model.rotary_base",
+    "micro_batch": "train.micro_batch",
+    "recompute": "train.recompute",
+}
+MEMORY_SETTINGS = "micro_batch", "recompute"  # of those, the ones that change only rounding
+
+
+@dataclass
+class PhaseConfig:
+    """What changes once the run has trained on `at_tokens`. None keeps a setting as it was."""
+
+    at_tokens: float = MISSING  # a whole number, which may be written as 2e9
+    mix: list[Any] | None = None
+    seq_len: int | None = None
+    global_batch: int | None = None
+    rotary_base: float | None = None
+    micro_batch: int | None = None
+    recompute: str | None = None
+
+    def settings(self) -> dict[str, Any]:
+        values = {name: getattr(self, key) for key, name in PHASE_SETTINGS.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def check(self, after_tokens: float) -> None:
+        at = f"train.phases has at_tokens: {self.at_tokens:.16g}"
+        if not (after_tokens < self.at_tokens <= 2**53 and self.at_tokens % 1 == 0):
+            raise UserError(
+                f"{at}. Give whole numbers of tokens, counted from the run's start, each above 0 "
+                "and above the one before. The first phase has the run's own settings."
+            )
+        if not self.settings():
+            raise UserError(
+                f"{at}, and sets nothing there. Add one of {', '.join(PHASE_SETTINGS)}."
+            )
+        if self.mix == []:
+            raise UserError(f"{at}, with an empty mix. List token files, as in data.train.")
+
+
 @dataclass
 class TrainConfig:
     steps: int = MISSING  # the schedule's length
@@ -36,6 +79,8 @@ class TrainConfig:
     z_loss: float = 0.0  # times the squared log-normaliser of the logits, added to the loss
     deterministic: bool = False  # attention on a GPU needs it to repeat bit for bit
     init_from: str | None = None
+    branch_from: str | None = None  # a checkpoint to go on from, in a new run folder
+    phases: list[PhaseConfig] = field(default_factory=list)  # those after the first
     valid_every: int = 500  # 0 never validates
     valid_samples: int = 256  # from the start of each source
 
@@ -45,6 +90,10 @@ class TrainConfig:
         _at_least(0, "train", self, "seed", "z_loss", "valid_every", "first_last_layers_bf16")
         if self.seed >= 2**32:
             raise UserError(f"train.seed must be below 2**32, not {self.seed}.")
+        after_tokens = 0.0
+        for phase in self.phases:
+            phase.check(after_tokens)
+            after_tokens = phase.at_tokens
         _one_of("train.precision", self.precision, "auto", "fp32", "bf16", "fp8")
         _one_of("train.recompute", self.recompute, "auto", "none", "selective", "full")
 

@@ -65,9 +65,11 @@ class Mixture:
         cursors = (replace(c, position=c.position + after - before) for c, before, after in counts)
         return replace(self, first_sample=sample, cursors=tuple(cursors))
 
-    def epochs(self) -> dict[str, float]:
+    def epochs(self, with_dropped: bool = False) -> dict[str, float]:
         """How many times each source has been read, before `first_sample`."""
-        return {name: cursor.epochs for name, cursor in zip(self.names, self.cursors, strict=True)}
+        cursors = (*self.dropped, *self.cursors) if with_dropped else self.cursors
+        names = short_names([cursor.source.prefix for cursor in cursors])
+        return {name: cursor.epochs for name, cursor in zip(names, cursors, strict=True)}
 
     def with_sources(self, sources: Sequence[SourceRecord]) -> Self:
         """The same order, with newer records of the same sources."""

@@ -11,12 +11,19 @@ from mamba2_megatron.estimation.estimate import Estimate
 def launch_command(arguments: Sequence[str], given: Config, estimate: Estimate) -> str:
     """`arguments` are the user's own for `m2m train`, which led to `given`."""
     work = estimate.work
-    before, after = _layout_settings(given), _layout_settings(work.config)
+    return command_for(arguments, given, work.gpus, work.cluster.gpus_per_node, work.config)
+
+
+def command_for(
+    arguments: Sequence[str], given: Config, gpus: int, gpus_per_node: int, config: Config
+) -> str:
+    """With the layout, the micro-batch and the recomputation of `config`."""
+    before, after = _layout_settings(given), _layout_settings(config)
     kept = [argument for argument in arguments if _key(argument) not in after]
     # A setting of the user's is stated again, or its group's or experiment's value would return.
     stated = {*map(_key, arguments)}
     chosen = [f"{key}={v}" for key, v in after.items() if key in stated or v != before[key]]
-    return shlex.join([*_launcher(work.gpus, work.cluster.gpus_per_node), *kept, *chosen])
+    return shlex.join([*_launcher(gpus, gpus_per_node), *kept, *chosen])
 
 
 def _launcher(gpus: int, per_node: int) -> list[str]:

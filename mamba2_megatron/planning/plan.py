@@ -1,21 +1,22 @@
 """A run's plan: its checks, its size, the estimate for its own layout, and the alternatives."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from mamba2_megatron.checkpoint.manifest import Manifest
-from mamba2_megatron.config.parallel import ParallelConfig
+from mamba2_megatron.config.phases import check_phases, phases_of, timeline
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.estimation.estimate import Estimate, unsupported_on_gpu
 from mamba2_megatron.estimation.hardware import GIB, Cluster, card_named
 from mamba2_megatron.planning.search import Search
-from mamba2_megatron.training.changes import check_changes
-from mamba2_megatron.training.choices import RecordedRun, newest_manifest, settle, with_bf16_layers
-from mamba2_megatron.training.data_order import resumed_history
+from mamba2_megatron.training.choices import RecordedRun, settle, with_bf16_layers
+from mamba2_megatron.training.data_order import new_history, resumed_history
+from mamba2_megatron.training.phase_data import PhaseData
+from mamba2_megatron.training.starting_point import check_start, peek_at_start, position_of
 
 SAMPLED_TOKENS = 2**18  # from which the length of documents is judged
 
@@ -39,26 +40,20 @@ class Plan:
 
 def make_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool = True) -> Plan:
     """A mistake that no layout could mend raises a `UserError`. Nothing is written."""
-    plain = replace(config.train, micro_batch=None)
-    replace(config, parallel=ParallelConfig(), train=plain).check(1)  # all but the layout
+    check_phases(config)  # all but the layout
     config = config.for_device("cuda")
     epochs, steps_done, document_length = None, 0, None
     recorded = None
     if open_data:
-        data = _open(config)
-        epochs = data.epochs(config.train.steps * config.train.global_batch)
-        if saved := _saved_run(config, data):
-            steps_done = saved.step
-            recorded = RecordedRun.of(saved)
-            config = with_bf16_layers(config, saved.config)
-            segment = resumed_history(config, data, saved).current
-            epochs = segment.mixture_after(config.train.steps).epochs()
-        if config.data.reset_at_documents:
-            batch = data.read(range(max(SAMPLED_TOKENS // config.data.seq_len, 1)))
-            document_length = typical_length(batch.documents)
+        data, saved, [epochs] = open_run(config)
+        config = with_bf16_layers(config, saved.config if saved else None)
+        [phase] = phases_of(config)
+        steps_done = position_of(saved).step
+        recorded = RecordedRun.of_phase(saved, phase)
+        document_length = document_length_of(data.of(phase), config)
 
     search = Search(config, gpus, cluster, document_length)
-    given, problem = _as_given(config, gpus, cluster, recorded, search)
+    given, problem = as_given(config, gpus, cluster, recorded, search)
     without_cost = search.without_cost()
     layouts = [] if without_cost else search.best_layouts()
     return Plan(config, gpus, cluster, epochs, steps_done, given, problem, layouts, without_cost)
@@ -71,21 +66,36 @@ def typical_length(documents: torch.Tensor | None) -> float | None:
     return sum(int(row.bincount().square().sum()) for row in documents) / documents.numel()
 
 
-def _open(config: Config) -> TrainingData:
-    try:
-        return TrainingData(config.data, config.train.seed, config.model.vocab_size)
+def document_length_of(data: TrainingData, config: Config) -> float | None:
+    if not config.data.reset_at_documents:
+        return None
+    return typical_length(data.read(range(max(SAMPLED_TOKENS // config.data.seq_len, 1))).documents)
+
+
+class OpenedRun(NamedTuple):
+    data: PhaseData
+    saved: Manifest | None  # the checkpoint that it would go on from
+    epochs: list[dict[str, float]]  # by the end of each phase that is left
+
+
+def open_run(config: Config) -> OpenedRun:
+    """Refuses a folder that holds a different run, as the trainer would."""
+    saved, is_parent = peek_at_start(config)
+    start = position_of(saved)
+    try:  # the report itself points out a long run on the built-in corpus
+        data = PhaseData(replace(config, data=replace(config.data, max_builtin_epochs=None)), start)
     except UserError as error:
         raise UserError(f"{error}\nTo plan without the data, add --no-data.") from None
+    phase = timeline(config, start)[0].phase
+    if saved:
+        check_start(config, data, saved, is_parent)
+        history = resumed_history(phase.config, data.of(phase), saved)
+    else:
+        history = new_history(config, data.of(phase))
+    return OpenedRun(data, saved, data.epochs(history, start))
 
 
-def _saved_run(config: Config, data: TrainingData) -> Manifest | None:
-    """Refuses a folder that holds a different run, as the trainer would."""
-    if saved := newest_manifest(Path(config.run.dir)):
-        check_changes(saved, config, data.identity())
-    return saved
-
-
-def _as_given(
+def as_given(
     config: Config, gpus: int, cluster: Cluster, recorded: RecordedRun | None, search: Search
 ) -> tuple[Estimate | None, str | None]:
     # The trainer knows the card's name and its memory, and nothing of the links.

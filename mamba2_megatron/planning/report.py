@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from mamba2_megatron.config.schema import Config
 from mamba2_megatron.estimation import hardware
 from mamba2_megatron.estimation.estimate import Estimate
-from mamba2_megatron.estimation.hardware import GIB
+from mamba2_megatron.estimation.hardware import GIB, Cluster
 from mamba2_megatron.estimation.traffic import Network
 from mamba2_megatron.model.size import flops_per_token, parameter_count
 from mamba2_megatron.planning.plan import Plan
@@ -80,7 +81,7 @@ def _sections(plan: Plan, command: Command, rows: int) -> Iterator[Iterable[str]
         yield ["Run the best with:", f"  {command(plan.layouts[0])}"]
     else:
         yield ["No layout fits. Try another number of GPUs, or a shorter data.seq_len."]
-    yield _assumptions(plan)
+    yield assumptions(plan.config, plan.gpus, plan.cluster)
 
 
 def _run(plan: Plan) -> Iterator[str]:
@@ -96,7 +97,7 @@ def _run(plan: Plan) -> Iterator[str]:
     if plan.epochs is None:
         yield "Epochs:  unknown, as the data was not opened"
     else:
-        yield "Epochs:  " + ", ".join(f"{_round(n)} of {name}" for name, n in plan.epochs.items())
+        yield "Epochs:  " + ", ".join(f"{rounded(n)} of {name}" for name, n in plan.epochs.items())
         if not config.data.train:
             yield "         data.train is not set, so this is the built-in corpus"
     if plan.steps_done or config.last_step < train.steps:
@@ -113,8 +114,8 @@ def _given(plan: Plan, estimate: Estimate) -> Iterator[str]:
         f"pp {layout.pp}, {work.micro_batches} micro-batch(es) of {work.micro_batch}, "
         f"recompute {work.recompute}{'' if work.keep_gathered else ', keep_gathered=false'}"
     )
-    yield f"  {_round(speed)} tokens/s, at an MFU of {_mfu(estimate):.0%}"
-    yield f"  {_round(hours)} hours, or {_round(hours * plan.gpus)} GPU-hours"
+    yield f"  {rounded(speed)} tokens/s, at an MFU of {_mfu(estimate):.0%}"
+    yield f"  {rounded(hours)} hours, or {rounded(hours * plan.gpus)} GPU-hours"
 
 
 def _memory(estimate: Estimate) -> Iterator[str]:
@@ -141,7 +142,7 @@ def _memory(estimate: Estimate) -> Iterator[str]:
 
 def _time(estimate: Estimate) -> Iterator[str]:
     time = estimate.time
-    yield f"Step time: {_round(time.total)} s, of which {_round(time.compute)} is compute"
+    yield f"Step time: {rounded(time.total)} s, of which {rounded(time.compute)} is compute"
     parts = {
         "kernels": time.kernels,
         "the GPU waiting for Python to launch them": time.launching,
@@ -175,38 +176,38 @@ def _layouts(plan: Plan, rows: int) -> Iterator[str]:
             *map(str, (work.dp, layout.tp, layout.cp, layout.pp, work.micro_batch)),
             work.recompute,
             f"{estimate.memory.total / GIB:.1f}",
-            _round(time.total),
+            rounded(time.total),
             f"{time.communication / time.total:.0%}",
             f"{_mfu(estimate):.0%}",
-            _round(plan.hours(estimate) * plan.gpus),
+            rounded(plan.hours(estimate) * plan.gpus),
             " ".join(name for name, applies in also.items() if applies),
         ]
 
     shown = plan.layouts[:rows]
     some = f" ({len(shown)} of {len(plan.layouts)})" * (len(shown) < len(plan.layouts))
     yield f"Layouts that fit, best first{some}:"
-    yield from _table([COLUMNS, *map(row, shown)])
+    yield from table([COLUMNS, *map(row, shown)])
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """Aligned to the right, but for the last column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for *cells, last in rows:
         yield "  ".join(["", *map(str.rjust, cells, widths), last]).rstrip()
 
 
-def _assumptions(plan: Plan) -> Iterator[str]:
-    cluster, fitted = plan.cluster, hardware.FITTED_CARD
+def assumptions(config: Config, gpus: int, cluster: Cluster) -> Iterator[str]:
+    fitted = hardware.FITTED_CARD
     yield "Times are estimates, and leave out start-up, validation and saving."
     if not cluster.card.device_name:
         yield f"An unlisted card is given the speed of an {fitted.name}, so trust only the memory."
     elif cluster.card.name != fitted.name:
         yield f"Compute is scaled from an {fitted.name} by the data sheets."
-    if plan.config.train.precision == "fp32":
+    if config.train.precision == "fp32":
         yield "No rate was fitted in fp32, so expect it to be slower than this."
-    if plan.gpus > 1:
+    if gpus > 1:
         links = f"{cluster.card.nvlink_gbps:g} GB/s on NVLink"
-        if plan.gpus > cluster.gpus_per_node:
+        if gpus > cluster.gpus_per_node:
             links += f" and {cluster.network_gbps:g} GB/s a GPU across nodes"
         yield f"Communication is assumed to reach {hardware.LINK_EFFICIENCY:.0%} of {links}."
 
@@ -217,7 +218,7 @@ def _mfu(estimate: Estimate) -> float:
     return flops / (estimate.time.total * work.gpus * work.cluster.card.tflops * 1e12)
 
 
-def _round(value: float) -> str:
+def rounded(value: float) -> str:
     """To three digits, since an estimate has no more."""
-    rounded = float(f"{value:.3g}")
-    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
+    value = float(f"{value:.3g}")
+    return f"{value:,.0f}" if value >= 100 else f"{value:g}"

@@ -14,6 +14,7 @@ import yaml
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import flops_per_token
+from mamba2_megatron.training.order_file import read_order
 from mamba2_megatron.training.run_folder import read_id
 
 logger = logging.getLogger(__name__)
@@ -80,9 +81,23 @@ def _read(folder: Path, name: str) -> History | None:
 
     model, seq_len, planned_steps = _settings(folder / "config.yaml")
     steps, tokens, speed, loss = np.array(columns, dtype=float).T
-    hours = np.cumsum(np.diff(tokens, prepend=0) / speed) / 3600
-    flops = tokens * float(flops_per_token(model, seq_len))
+    added = np.diff(tokens, prepend=0)
+    if steps[0] > 1:  # a branch. Its first step compiles, so that says nothing of its parent's pace
+        speed[0] = np.median(speed)
+    hours = np.cumsum(added / speed) / 3600
+    flops = np.cumsum(added * _flops_per_token(folder, model, seq_len, steps))
     return History(name, model, planned_steps, steps, tokens, flops, hours, loss, valid)
+
+
+def _flops_per_token(
+    folder: Path, model: ModelConfig, seq_len: int, steps: np.ndarray
+) -> np.ndarray:
+    """At each step, for a phase or a resume may have changed the length."""
+    flops = np.full(len(steps), float(flops_per_token(model, seq_len)))
+    history = read_order(folder)
+    for segment in history.segments if history else ():
+        flops[steps >= segment.first_step] = flops_per_token(model, segment.mixture.seq_len)
+    return flops
 
 
 def _rows(path: Path) -> Iterator[dict]:

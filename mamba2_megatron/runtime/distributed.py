@@ -117,7 +117,7 @@ class DistributedRuntime:
 
     def require_process_group(self) -> None:
         """For a library that wants one even with a single rank."""
-        if self.size == 1:
+        if not dist.is_initialized():
             dist.init_process_group(
                 backend(self.device), store=dist.HashStore(), rank=0, world_size=1
             )

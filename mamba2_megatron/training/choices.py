@@ -15,8 +15,8 @@ import torch
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint, Manifest
-from mamba2_megatron.checkpoint.rank_group import RankGroup
 from mamba2_megatron.config.parallel import Job, ParallelConfig
+from mamba2_megatron.config.phases import Phase
 from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.errors import with_retries
 from mamba2_megatron.estimation.choice import choose
@@ -42,6 +42,14 @@ class RecordedRun(NamedTuple):
             Path(name) for name in manifest.files if name.startswith(("model-", "optimizer-"))
         )
         return cls(manifest.config, 1 + max(int(shard.stem.split("-")[1]) for shard in shards))
+
+    @classmethod
+    def of_phase(cls, manifest: Manifest | None, phase: Phase) -> Self | None:
+        """A checkpoint's choices were made for the phase of its last step, and for no other."""
+        if manifest is None:
+            return None
+        size = manifest.config["train"]["global_batch"] * manifest.config["data"]["seq_len"]
+        return cls.of(manifest) if max(manifest.state["tokens"] - size, 0) in phase else None
 
     def has_layout_of(self, config: Config, ranks: int) -> bool:
         train = self.config["train"]
@@ -110,13 +118,6 @@ def smallest_card(runtime: DistributedRuntime) -> Card | None:
     users = Counter(place for place, _, _ in cards)
     memory_gib, name = min((memory / users[place], name) for place, name, memory in cards)
     return card_named(name, memory_gib)
-
-
-def recorded_run(config: Config, ranks: RankGroup) -> RecordedRun | None:
-    """Of the newest checkpoint in run.dir that can be read, as rank 0 sees it."""
-    manifest = newest_manifest(Path(config.run.dir)) if ranks.rank == 0 else None
-    found = ranks.gather("recorded", manifest and RecordedRun.of(manifest))[0]
-    return RecordedRun(*found) if found else None
 
 
 def newest_manifest(run_dir: Path) -> Manifest | None:

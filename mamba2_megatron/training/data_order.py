@@ -24,10 +24,11 @@ from mamba2_megatron.errors import UserError
 logger = logging.getLogger(__name__)
 
 
-def open_training_data(config: Config) -> TrainingData:
-    """For a run that is about to train, which is refused if it seems to have lost data.train."""
+def open_training_data(config: Config, tokens: int | None = None) -> TrainingData:
+    """For a run that will train up to `tokens`. It is refused if it seems to have lost its data."""
     data = TrainingData(config.data, config.train.seed, config.model.vocab_size)
-    [epochs, *_] = data.epochs(config.train.steps * config.train.global_batch).values()
+    tokens = config.train.steps * config.tokens_per_step if tokens is None else tokens
+    [epochs, *_] = data.epochs(tokens // config.data.seq_len).values()
     limit = config.data.max_builtin_epochs
     if not config.data.train and limit is not None and epochs > limit:
         raise UserError(
@@ -38,9 +39,9 @@ def open_training_data(config: Config) -> TrainingData:
     return data
 
 
-def require_same_data(data: TrainingData, ranks: RankGroup) -> None:
+def require_same_data(identity: object, ranks: RankGroup) -> None:
     """Nodes may hold copies of their own, and a stale one would give its ranks other samples."""
-    digest = hashlib.sha256(json.dumps(data.identity()).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     digests = ranks.gather("sources", digest)
     for rank, theirs in enumerate(digests):
         if theirs != digests[0]:
@@ -84,10 +85,35 @@ def new_history(config: Config, data: TrainingData, origin: Mixture | None = Non
 
 
 def resumed_history(config: Config, data: TrainingData, saved: Manifest) -> DataHistory:
+    return changed_history(saved_history(saved), saved.step, config, data)
+
+
+def branched_history(config: Config, data: TrainingData, parent: Checkpoint) -> DataHistory:
+    """The parent's, with its token files as seen from the new run folder."""
+    parent_dir = parent.path.resolve().parent.parent
+
+    def moved(source: SourceRecord) -> SourceRecord:
+        if source.prefix_from_run_dir is None:
+            return source
+        prefix = parent_dir / source.prefix_from_run_dir
+        return replace(
+            source, prefix_from_run_dir=os.path.relpath(prefix, Path(config.run.dir).resolve())
+        )
+
+    segments = tuple(
+        replace(s, mixture=s.mixture.with_sources([*map(moved, s.mixture.sources)]))
+        for s in saved_history(parent.manifest).segments
+    )
+    return changed_history(DataHistory(segments), parent.manifest.step, config, data)
+
+
+def changed_history(
+    history: DataHistory, step: int, config: Config, data: TrainingData
+) -> DataHistory:
+    """Go on from `step` with the mix, the length, the seed and the batch of `config`."""
     wanted = _wanted_mixture(config, data)
-    history = saved_history(saved)
     _refuse_copies(wanted.sources, history.current.mixture.sources)
-    history = history.changed_after(saved.step, wanted, config.train.global_batch)
+    history = history.changed_after(step, wanted, config.train.global_batch)
     _warn_of_validating_on_dropped(history.current.mixture, data)
     return history
 

@@ -49,6 +49,9 @@ class Engine(Protocol):
     def restore(self, checkpoint: Checkpoint, updates: int) -> None:
         """Take its weights, and its optimizer's state, which has seen that many updates."""
 
+    def close(self) -> None:
+        """Undo whatever would keep its memory alive once nothing of ours refers to it."""
+
 
 class TorchEngine:
     """`parallel.engine=torch`: every axis, with FSDP2 for data parallelism."""
@@ -86,6 +89,9 @@ class TorchEngine:
         checkpoint.weights.fill(self._optimizer.weights())
         checkpoint.moments.fill(self._optimizer.state)
         self._optimizer.set_updates(updates)
+
+    def close(self) -> None:
+        """Nothing outside this object refers to its tensors."""
 
 
 def _start_reading(values: Tensor) -> Callable[[], list[float]]:

@@ -3,6 +3,7 @@
 import logging
 import statistics
 from collections import deque
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Self
 import torch
 
 from mamba2_megatron.config.cards import peak_tflops_of
+from mamba2_megatron.config.phases import Phase, Position, Stretch, timeline
 from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.errors import with_retries
 from mamba2_megatron.model.size import flops_per_token, parameter_count
@@ -40,9 +42,7 @@ class Report:
         if runtime.rank == 0 and config.run.wandb.project:
             self._wandb = WandbLog(config, run_id)
         self._speeds: deque[float] = deque(maxlen=max(20, config.run.log_every))
-        peak = config.run.peak_tflops or peak_tflops(runtime.device)
-        flops = flops_per_token(config.model, config.data.seq_len)
-        self._full_speed = peak and runtime.size * peak * 1e12 / flops  # tokens/s at an MFU of 100%
+        self._full_speed = self._speed_at_peak()
 
     def __enter__(self) -> Self:
         return self
@@ -52,7 +52,7 @@ class Report:
             self._runtime.expect_io()
             self._wandb.finish(failed=kind is not None)
 
-    def introduce(self, epochs: dict[str, float]) -> None:
+    def introduce(self, epochs: dict[str, float], phases: list[Stretch]) -> None:
         if self._file is None:
             return
         config, runtime = self._config, self._runtime
@@ -67,9 +67,18 @@ class Report:
             f"Steps:  {train.steps:,} of {train.global_batch} x {config.data.seq_len} tokens, "
             f"in micro-batches of {train.micro_batch}, at a peak rate of {config.optim.lr:g}",
             *([f"Memory: {Choices.of(config)}"] if runtime.device.type == "cuda" else []),
+            *(f"Phase {part.phase.number}: {part}" for part in phases if train.phases),
             "Epochs: " + ", ".join(f"{count:.3g} of {name}" for name, count in epochs.items()),
         ]
         logger.info("\n".join(lines))
+
+    def enter(self, phase: Phase, position: Position) -> None:
+        self._config = phase.config
+        self._speeds.clear()
+        self._full_speed = self._speed_at_peak()
+        if self._file:
+            stretch = timeline(phase.config, position)[0]
+            logger.info("Phase %d: %s, at %s.", phase.number, stretch, Choices.of(phase.config))
 
     def step(self, row: Row) -> None:
         if self._file is None:
@@ -99,10 +108,19 @@ class Report:
         if self._file:
             with_retries(partial(self._file.rewind, step), WRITING_METRICS)
 
+    def _speed_at_peak(self) -> float | None:
+        """In tokens/s, at an MFU of 100%."""
+        config, runtime = self._config, self._runtime
+        peak = config.run.peak_tflops or peak_tflops(runtime.device)
+        flops = flops_per_token(config.model, config.data.seq_len)
+        return peak and runtime.size * peak * 1e12 / flops
+
     def _progress_line(self, row: Row) -> str:
         config = self._config
         speed = statistics.median(self._speeds)
-        tokens_left = (config.last_step - row["step"]) * config.tokens_per_step
+        this_launch = replace(config, train=replace(config.train, steps=config.last_step))
+        end = timeline(this_launch, Position(int(row["step"]), int(row["tokens"])))[-1]
+        tokens_left = end.tokens - row["tokens"]
         mfu = f"{speed / self._full_speed:.1%}" if self._full_speed else "n/a"
         return (
             f"step {row['step']}/{config.train.steps}  loss {row['loss']:.4f}  "

@@ -3,11 +3,12 @@
 import errno
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 from mamba2_megatron import locks
 from mamba2_megatron.checkpoint.files import replace_file
@@ -45,9 +46,9 @@ def claim(config: Config) -> Iterator[str]:
         yield read_id(path / RECORD)
 
 
-def write_config(path: Path, config: Config) -> None:
+def write_config(path: Path, config: Config, parents: Sequence[dict[str, Any]] = ()) -> None:
     """Call once a launch is sure to train. From then on the folder is of this release's format."""
-    _write_record(path, read_id(path / RECORD))
+    _write_record(path, read_id(path / RECORD), parents)
     _replace(path / "config.yaml", config.to_yaml())
 
 
@@ -106,8 +107,9 @@ def _make_writable_folder(path: Path) -> None:
             TemporaryFile(dir=folder).close()
 
 
-def _write_record(path: Path, run_id: str) -> None:
-    _replace(path / RECORD, json.dumps({"format_version": FORMAT_VERSION, "id": run_id}))
+def _write_record(path: Path, run_id: str, parents: Sequence[dict[str, Any]] = ()) -> None:
+    record = {"format_version": FORMAT_VERSION, "id": run_id}
+    _replace(path / RECORD, json.dumps(record | ({"parents": parents} if parents else {})))
 
 
 def _replace(path: Path, text: str) -> None:

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.utils.deterministic
 
+from mamba2_megatron.config.phases import timeline
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.config.unused import log_moot_settings
 from mamba2_megatron.errors import TransientError, UserError
@@ -17,14 +19,16 @@ from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.batches import Batches
-from mamba2_megatron.training.choices import recorded_run, settle, smallest_card
-from mamba2_megatron.training.data_order import open_training_data
+from mamba2_megatron.training.data_order import require_same_data
 from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.failures import explained
 from mamba2_megatron.training.initial import OpenInitialWeights
 from mamba2_megatron.training.libraries import import_deepspeed
+from mamba2_megatron.training.phase_data import PhaseData
+from mamba2_megatron.training.phase_engines import PhaseEngines
 from mamba2_megatron.training.report import Report
 from mamba2_megatron.training.run_folder import claim, require_same_run, write_config
+from mamba2_megatron.training.starting_point import check_start, open_start, position_of
 from mamba2_megatron.training.state import TrainState
 from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.trainer import Trainer
@@ -35,7 +39,7 @@ logger = logging.getLogger(__name__)
 def train(
     config: Config, launch: Launch, stop: StopRequest, open_initial: OpenInitialWeights | None
 ) -> Exit:
-    """Train or resume. `config` has passed `Config.check`."""
+    """Train or resume. `config` has passed `check_launch`."""
     with (
         ExitStack() as lock,
         DistributedRuntime(launch, config.guard) as runtime,
@@ -68,33 +72,56 @@ def _train(
     runtime.watch(run_dir)
     with runtime.same_on_every_node():
         config = _for_device(config, runtime.device)
-        data = open_training_data(config)
+    checkpoint, is_parent = open_start(config, runtime)
+    saved = checkpoint.manifest if checkpoint else None
+    start = position_of(saved)
+    with runtime.same_on_every_node():
+        data = PhaseData(config, start)
         _check_kernels(config, runtime.device)
     if config.train.deterministic:  # after the check, whose references need not be
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    card = smallest_card(runtime)
-    config = settle(config, runtime.size, card, recorded_run(config, runtime) if card else None)
+    require_same_data(data.identities(), runtime)
+    if saved:
+        check_start(config, data, saved, is_parent)
     mesh = Mesh(config.parallel, runtime.device.type)
     runtime.set_group_timeouts()
-    engine = _build_engine(config, runtime, mesh)
-    runtime.set_group_timeouts()  # DeepSpeed makes groups of its own
-    state = TrainState(config, runtime, data, engine)
+    engines = PhaseEngines(
+        config, runtime, saved, partial(_build_engine, runtime=runtime, mesh=mesh)
+    )
+    engines.try_later_phases(start, data)
+    state = TrainState(start, runtime, data, engines)
 
-    if not state.resume():
+    if checkpoint is None:
         state.begin(open_initial(runtime) if open_initial else None)
-    if state.progress.step >= config.last_step:
-        logger.info("Nothing to do: %s is at step %d.", run_dir, state.progress.step)
+    elif is_parent:
+        state.branch(checkpoint)
+    else:
+        state.resume(checkpoint)
+    del checkpoint  # which would keep a parent's retention from removing it
+    if start.step >= config.last_step:
+        logger.info("Nothing to do: %s is at step %d.", run_dir, start.step)
         return Exit.DONE
     if runtime.rank == 0:
-        write_config(run_dir, config)
+        write_config(run_dir, config if config.train.phases else state.config, state.parents)
 
-    batches = Batches(data, config.train.global_batch, mesh)
-    log_moot_settings(config, runtime.size)
-    with Report(config, runtime, run_id) as report:
-        report.introduce(state.epochs())
-        report.rewind(state.progress.step)
-        trainer = Trainer(config, runtime, data, batches, engine, state, report)
+    log_moot_settings(state.config, runtime.size)
+    with Report(state.config, runtime, run_id) as report:
+        report.introduce(state.epochs(), timeline(config, start))
+        report.rewind(0 if is_parent else start.step)
+        while (status := _train_phase(state, runtime, mesh, report, stop)) is None:
+            state.enter_next_phase()
+            report.enter(state.phase, state.position)
+        return status
+
+
+def _train_phase(
+    state: TrainState, runtime: DistributedRuntime, mesh: Mesh, report: Report, stop: StopRequest
+) -> Exit | None:
+    config = state.config
+    batches = Batches(state.data, config.train.global_batch, mesh)
+    trainer = Trainer(config, runtime, state.data, batches, state.engine, state, report)
+    with explained(config, runtime):
         try:
             return trainer.run(stop)
         except (UserError, TransientError):

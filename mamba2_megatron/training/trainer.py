@@ -33,7 +33,8 @@ class Trainer:
     state: TrainState
     report: Report
 
-    def run(self, stop_request: StopRequest) -> Exit:
+    def run(self, stop_request: StopRequest) -> Exit | None:
+        """Take the steps of one phase. Return None if the run is to go on in another."""
         config = self.config
         runtime = self.runtime
         state = self.state
@@ -41,7 +42,7 @@ class Trainer:
         state.record_data_order()
         clock = time.perf_counter()
         stop = False
-        while state.progress.step < config.last_step and not stop:
+        while state.progress.step < config.last_step and not stop and not state.phase_is_over:
             row = self._take_step()
             started, clock = clock, time.perf_counter()
             row["tokens_per_s"] = config.tokens_per_step / (clock - started)
@@ -65,7 +66,7 @@ class Trainer:
         state.finish_saving()
         if not config.checkpoint.every:  # or else each save has checked
             state.check_data_unchanged()
-        return self._outcome()
+        return self._outcome() if stop or state.progress.step >= config.last_step else None
 
     def _take_step(self) -> Row:
         config, progress = self.config, self.state.progress
@@ -116,6 +117,7 @@ class Trainer:
             step % checkpoint.every == 0
             or checkpoint.is_milestone(step)
             or step == self.config.last_step
+            or self.state.phase_is_over
         )
 
     def _save(self) -> None:

@@ -138,3 +138,6 @@ class ZeroEngine:
         self._masters.restore(checkpoint.weights, of_state=False)
         self._masters.restore(checkpoint.moments, of_state=True)
         self._optimizer.updates = updates
+
+    def close(self) -> None:
+        self._engine.destroy()
