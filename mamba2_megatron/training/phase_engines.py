@@ -35,6 +35,7 @@ class PhaseEngines:
         self._runtime = runtime
         self._saved = saved
         self._build = build
+        self._has_built = False
         self._card = smallest_card(runtime)
 
     def phase_at(self, position: Position) -> Phase:
@@ -42,12 +43,14 @@ class PhaseEngines:
         return self._settled(timeline(self._config, position)[0].phase)
 
     def build(self, phase: Phase) -> Engine:
-        """Any earlier engine must have been given to `close`, and be no longer referred to."""
-        if self._config.train.phases:
-            gc.collect()
-            if self._runtime.device.type == "cuda":
-                torch.cuda.empty_cache()
+        """Any earlier engine must have been closed, and be no longer referred to."""
         self._runtime.expect_io()
+        if self._has_built:
+            # FSDP and DeepSpeed keep weights in weak dictionaries, which the first pass only empties.
+            gc.collect()
+            gc.collect()
+            torch.cuda.empty_cache()
+        self._has_built = True
         engine = self._build(phase.config)
         self._runtime.set_group_timeouts()  # DeepSpeed makes groups of its own
         return engine

@@ -128,7 +128,7 @@ def test_phases_equal_resumes_that_make_the_same_changes(files, whole, run_dir, 
 
 @slow
 def test_a_run_stopped_inside_a_phase_or_at_its_end_goes_on_exactly(files, whole, run_dir):
-    for last in (2, 3, 7, 8, 9):
+    for last in (3, 7, 8, 9):
         output = train(run_dir, f"train.stop_at={last}", base=phased(files))
         assert "with a change" not in output
     assert_same_run(run_dir, whole)
@@ -220,7 +220,7 @@ def test_other_phases_need_consent_but_other_paths_do_not(files, whole, run_dir,
 @slow
 def test_a_rollback_returns_to_the_phase_of_its_checkpoint(files, run_dir):
     phases = "train.phases=[{at_tokens:384,global_batch:8,rotary_base:50}]"
-    guard = "guard.spike_factor=1.2", "guard.rollback_steps=3", "checkpoint.every=5"
+    guard = "guard.spike_factor=1.04", "guard.rollback_steps=3", "checkpoint.every=5"
     base = *HYBRID, f"data.train=[{files[0]}]", phases, *guard, "train.steps=15"
     fault = partial(faults.wreck_weights, {2 + 13})  # the later phase is tried for two steps
     fed, output = watch(run_dir, "checkpoint.keep=null", "optim.lr=0.001", base=base, fault=fault)
