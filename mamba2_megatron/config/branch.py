@@ -20,6 +20,7 @@ _NOT_INHERITED = (
     "train.micro_batch",
     "train.recompute",
     "train.precision",
+    "train.first_last_layers_bf16",
     "train.cuda_graphs",
     "optim.backend",
 )

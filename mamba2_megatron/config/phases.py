@@ -81,14 +81,14 @@ def phases_of(config: Config) -> list[Phase]:
     return [Phase(number, *span) for number, span in enumerate(spans, 1)]
 
 
-def timeline(config: Config, start: Position) -> list[Stretch]:
-    """The phase of the next step and all later ones, up to `train.steps`."""
+def timeline(config: Config, start: Position, last_step: int | None = None) -> list[Stretch]:
+    """The phase of the next step and all later ones, by default up to `train.steps`."""
     step, tokens = start
     stretches = []
     for phase in phases_of(config):
         if phase.end_tokens <= start.tokens:
             continue
-        count = max(config.train.steps - step, 0)
+        count = max((last_step or config.train.steps) - step, 0)
         size = phase.config.tokens_per_step
         if phase.end_tokens < math.inf:
             count = min(count, max(-((tokens - int(phase.end_tokens)) // size), 0))

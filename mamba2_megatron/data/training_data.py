@@ -1,6 +1,5 @@
 """All that a run reads: the training sources with their weights, and the validation sets."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -19,8 +18,6 @@ from mamba2_megatron.data.source import SourceRecord, equal_pairs, short_names
 from mamba2_megatron.data.token_files import INDEX, as_prefix, open_corpus
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 
 class TrainingData:
@@ -153,10 +150,9 @@ def _shared_tokenizer(corpora: Sequence[Corpus]) -> TokenizerRecord | None:
                 "with one tokenizer."
             )
         if tokenizer.start_tokens != first.start_tokens:
-            logger.warning(
-                "%s and %s were prepared with different start tokens. Prepare both with one "
-                "--tokenizer.",
-                first_name,
-                name,
+            raise UserError(
+                f"The documents of {first_name} and {name} begin with different start tokens. "
+                "Prepare both with one --tokenizer and --overwrite. To add data to a run, give "
+                "--tokenizer RUN/checkpoints/step_N/tokenizer."
             )
     return first

@@ -11,7 +11,7 @@ from mamba2_megatron.estimation.estimate import Estimate
 from mamba2_megatron.estimation.hardware import Cluster
 from mamba2_megatron.planning.plan import as_given, document_length_of, open_run
 from mamba2_megatron.planning.search import Search
-from mamba2_megatron.training.choices import RecordedRun
+from mamba2_megatron.training.choices import RecordedRun, with_bf16_layers
 from mamba2_megatron.training.starting_point import position_of
 
 MOST_CANDIDATES = 12  # of one phase's best layouts, to be tried on all the phases
@@ -56,6 +56,7 @@ def make_phased_plan(config: Config, gpus: int, cluster: Cluster, open_data: boo
     run = open_run(config) if open_data else None
     saved = run.saved if run else None
     start = position_of(saved)
+    config = with_bf16_layers(config, saved.config if saved else None)
     phases, searches = [], []
     for index, stretch in enumerate(timeline(config, start)):
         phase = stretch.phase

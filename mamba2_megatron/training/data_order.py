@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 def open_training_data(config: Config, tokens: int | None = None) -> TrainingData:
     """For a run that will train up to `tokens`. It is refused if it seems to have lost its data."""
     data = TrainingData(config.data, config.train.seed, config.model.vocab_size)
-    tokens = config.train.steps * config.tokens_per_step if tokens is None else tokens
+    tokens = config.last_step * config.tokens_per_step if tokens is None else tokens
     [epochs, *_] = data.epochs(tokens // config.data.seq_len).values()
     limit = config.data.max_builtin_epochs
     if not config.data.train and limit is not None and epochs > limit:

@@ -22,7 +22,7 @@ class PhaseData:
     def open_from(self, start: Position) -> None:
         """A rollback may return to an earlier phase than the launch began in."""
         before = None
-        for phase, _, tokens in timeline(self._config, start):
+        for phase, _, tokens in timeline(self._config, start, self._config.last_step):
             if phase.number not in self._by_phase:
                 with phase.named_in_errors():
                     self._by_phase[phase.number] = self._open(phase, before, tokens)

@@ -11,7 +11,7 @@ from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.config.phases import Phase, Position, timeline
 from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.runtime.distributed import DistributedRuntime
-from mamba2_megatron.training.choices import RecordedRun, settle, smallest_card
+from mamba2_megatron.training.choices import RecordedRun, settle, smallest_card, with_bf16_layers
 from mamba2_megatron.training.engine import Engine
 from mamba2_megatron.training.failures import explained
 from mamba2_megatron.training.phase_data import PhaseData
@@ -31,7 +31,7 @@ class PhaseEngines:
         saved: Manifest | None,
         build: Callable[[Config], Engine],
     ) -> None:
-        self._config = config
+        self._config = with_bf16_layers(config, saved.config if saved else None)
         self._runtime = runtime
         self._saved = saved
         self._build = build
@@ -46,7 +46,7 @@ class PhaseEngines:
         """Any earlier engine must have been closed, and be no longer referred to."""
         self._runtime.expect_io()
         if self._has_built:
-            # FSDP and DeepSpeed keep weights in weak dictionaries, which the first pass only empties.
+            # Under FSDP and DeepSpeed, one pass frees the engine, and only a second its weights.
             gc.collect()
             gc.collect()
             torch.cuda.empty_cache()
@@ -57,8 +57,8 @@ class PhaseEngines:
 
     def try_later_phases(self, start: Position, data: PhaseData) -> None:
         """Take real steps at each new size, so that memory runs out now and not in a week."""
-        first, *later = timeline(self._config, start)
-        phases = [self._settled(s.phase) for s in later if self._has_a_step(s.steps)]
+        first, *later = timeline(self._config, start, self._config.last_step)
+        phases = [self._settled(stretch.phase) for stretch in later if stretch.steps]
         tried = {_what_memory_depends_on(self._settled(first.phase).config)} if phases else set()
         for phase in phases:
             if (size := _what_memory_depends_on(phase.config)) not in tried:
@@ -66,9 +66,6 @@ class PhaseEngines:
                 logger.info("Trying %s, at %s.", phase, Choices.of(phase.config))
                 with phase.named_in_errors(), explained(phase.config, self._runtime):
                     self._try(phase, data)
-
-    def _has_a_step(self, steps: range) -> bool:
-        return bool(steps) and steps[0] <= self._config.last_step
 
     def _try(self, phase: Phase, data: PhaseData) -> None:
         config = phase.config

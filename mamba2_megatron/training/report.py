@@ -3,7 +3,6 @@
 import logging
 import statistics
 from collections import deque
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -118,8 +117,7 @@ class Report:
     def _progress_line(self, row: Row) -> str:
         config = self._config
         speed = statistics.median(self._speeds)
-        this_launch = replace(config, train=replace(config.train, steps=config.last_step))
-        end = timeline(this_launch, Position(int(row["step"]), int(row["tokens"])))[-1]
+        end = timeline(config, Position(row["step"], row["tokens"]), config.last_step)[-1]
         tokens_left = end.tokens - row["tokens"]
         mfu = f"{speed / self._full_speed:.1%}" if self._full_speed else "n/a"
         return (

@@ -20,7 +20,7 @@ from mamba2_megatron.estimation.estimate import Estimate
 from mamba2_megatron.estimation.hardware import CARDS, GIB, Cluster, card_named
 from mamba2_megatron.estimation.layers import Layers
 from mamba2_megatron.estimation.workload import Workload
-from mamba2_megatron.training import choices, start
+from mamba2_megatron.training import choices, phase_engines
 from mamba2_megatron.training.choices import RecordedRun, settle
 from tests.planning.dry_gpu import watch_step
 from tests.planning.jobs import workload
@@ -241,7 +241,7 @@ def test_a_whole_run_resumes_on_a_larger_card_with_the_same_bits(tmp_path, monke
     small = replace(H100, memory_gib=1)  # where nothing fits, so the least is taken
 
     def train(name, card, *overrides):
-        monkeypatch.setattr(start, "smallest_card", lambda _: card)
+        monkeypatch.setattr(phase_engines, "smallest_card", lambda _: card)
         assert main(["train", *run.split(), f"run.dir={tmp_path / name}", *overrides]) == 0
         rows = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
         return [(row["loss"], row["grad_norm"]) for row in rows]

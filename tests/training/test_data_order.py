@@ -239,6 +239,7 @@ def test_a_forgotten_data_train_is_refused_past_ten_epochs():
     data = open_training_data(load_config(["model=mamba2_2_7b", "data=builtin"]))
     settings = ["data.seq_len=2048", f"train.global_batch={len(data.sources[0])}"]
     open_training_data(load_config([*settings, "train.steps=10"]))
+    open_training_data(load_config([*settings, "train.steps=11", "train.stop_at=10"]))
     with pytest.raises(UserError, match=r"11\.0 times"):
         open_training_data(load_config([*settings, "train.steps=11"]))
 

@@ -1,5 +1,5 @@
 # @package _global_
-# With no norm before the output projection. The heads and maps ablations start from this.
+# With no norm before out_proj. The heads and maps ablations start from this.
 defaults:
   - /experiment/block/parallel_norm
 
