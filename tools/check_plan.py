@@ -35,7 +35,12 @@ class Case(NamedTuple):
     overrides: str
 
     def config(self) -> Config:
-        return load_config([*self.overrides.split(), "train.valid_every=0"]).for_ranks(self.gpus)
+        """With nothing left open, so that the case is the same on any card."""
+        config = load_config([*self.overrides.split(), "train.valid_every=0"]).for_ranks(self.gpus)
+        keep_gathered = config.parallel.keep_gathered is not False
+        train = replace(config.train, first_last_layers_bf16=0)
+        parallel = replace(config.parallel, keep_gathered=keep_gathered)
+        return replace(config, train=train, parallel=parallel)
 
 
 HELD_OUT = [
@@ -92,7 +97,11 @@ FITTING = [
         "train.micro_batch=2 train.recompute=selective",
     ),
     Case(64, 0, "model=mamba2_2_7b parallel=per_node train.micro_batch=4 train.precision=fp8"),
-    Case(256, 0, "model=hybrid_8b train.micro_batch=2 train.recompute=full"),
+    Case(
+        256,
+        0,
+        "model=hybrid_8b train.micro_batch=2 train.recompute=full parallel.keep_gathered=false",
+    ),
     Case(
         512,
         128,

@@ -31,10 +31,15 @@ from mamba2_megatron.training.step import TrainStep
 DOCUMENT_LENGTH = 1000  # on average, with data.reset_at_documents
 
 
-def simulate(config: Config, gpus: int, rank: int, repeats: int) -> dict[str, Any]:
+def settled(config: Config, gpus: int) -> Config:
+    """With the choices that the trainer would make on this device."""
     config.check(gpus)
     card = card_of(torch.device("cuda:0")) if torch.cuda.is_available() else None
-    config = settle(config, gpus, card)
+    return settle(config, gpus, card)
+
+
+def simulate(config: Config, gpus: int, rank: int, repeats: int) -> dict[str, Any]:
+    config = settled(config, gpus)
     if not 0 <= rank < gpus:
         raise UserError(f"--rank must be from 0 to {gpus - 1}, not {rank}.")
     with as_rank(rank, gpus):
@@ -132,8 +137,7 @@ def main(arguments: list[str] | None = None) -> None:
     if args.repeats < 1 or args.gpus < 1:
         parser.error("--gpus and --repeats must be 1 or more")
 
-    config = load_config(args.overrides)
-    config.check(args.gpus)
+    config = settled(load_config(args.overrides), args.gpus)
     report = {"overrides": args.overrides, **simulate(config, args.gpus, args.rank, args.repeats)}
     if args.compare_cp:
         plain = simulate(without_cp(config), args.gpus, args.rank, args.repeats)

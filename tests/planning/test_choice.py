@@ -149,6 +149,7 @@ def test_deepspeeds_later_stages_leave_room_for_larger_micro_batches():
     assert chosen(f"{zero}=3", 16, RTX_4090)[:2] == (1, "none")
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_choices_on_a_larger_card_but_not_on_another_layout():
     run = "model=mamba2_1_3b"
     before, recorded = chosen(run, 8, RTX_4090), record(run, 8, RTX_4090)
@@ -192,6 +193,7 @@ def test_the_frozen_checkpoint_of_format_1_is_known_by_its_layout():
     assert [n for n in (1, 2, 4) if recorded.has_layout_of(config, n)] == [2]
 
 
+@pytest.mark.slow
 def test_a_deep_fp8_model_has_bf16_ends_unless_it_began_without():
     def count(overrides, recorded=None):
         return settle(settings(overrides), 1, H100, recorded).train.first_last_layers_bf16
@@ -226,6 +228,7 @@ def test_the_ranks_go_by_the_least_memory_that_any_may_use(other, expected, monk
     assert choices.smallest_card(runtime) == expected
 
 
+@pytest.mark.slow
 def test_the_plan_shows_what_the_trainer_would_choose(capsys):
     links = "--network=1", "--nvlink=1"  # which the trainer cannot know
     run = "model=mamba2_1_3b"
