@@ -1,12 +1,19 @@
 """Opening a step ahead changes no bit, whatever comes between it and the step."""
 
 from dataclasses import replace
+from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from mamba2_megatron.checkpoint.shards import ShardedTensors, write_shard
+from mamba2_megatron.config.load import load_config
+from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.parallel.linear import ParallelLinear
+from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_group import local
+from mamba2_megatron.training.engine import TorchEngine
 from tests.parallel.jobs import HYBRID, Run
 
 FP8_RUN = Run(replace(HYBRID, pattern="-M--", mlp_width=64), precision="fp8", micro_batch=4)
@@ -66,3 +73,15 @@ def test_bf16_and_fp8_layers_can_take_turns_in_the_same_memory(ranks):
     [found, _] = ranks.run(2, with_bf16_ends, shared)
     assert found == ranks.run(2, with_bf16_ends, kept)[0]
     assert found != ranks.run(2, losses, kept, True)[0]
+
+
+def test_a_rollback_undoes_the_opening(tmp_path):
+    config = load_config(["data.seq_len=8", "train.global_batch=2"]).for_ranks(1)
+    engine = TorchEngine(config, Mesh(config.parallel), torch.device("cpu"))
+    engine.load(lambda part: part.initial(0))
+    path = tmp_path / "state.safetensors"
+    write_shard(path, dict(chain(*engine.tensors().values())))
+    stored, batch = ShardedTensors([path]), Batch(torch.arange(18).view(2, 9), None)
+    first = engine.step(batch, lr=0.1)
+    engine.restore(SimpleNamespace(weights=stored, moments=stored), updates=0)
+    assert engine.step(batch, lr=0.1) == first != engine.step(batch, lr=0.1)
