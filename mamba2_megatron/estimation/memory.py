@@ -92,7 +92,10 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     idle = closing.reduced - peak.reduced + int(slack * sum(tensors))
     idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
-    runtime = hardware.RUNTIME_BYTES + hardware.COMMUNICATOR_BYTES * sum(n > 1 for n in axes)
+    # An optimizer that needs whole tensors has one more, across tp and the shards.
+    across_both = bool(rank.whole_tensors.transfers) and min(work.layout.tp, work.shards) > 1
+    communicators = sum(n > 1 for n in axes) + across_both
+    runtime = hardware.RUNTIME_BYTES + hardware.COMMUNICATOR_BYTES * communicators
     if work.replays:
         recorded = work.micro_batches if work.layout.pp > 1 else 1
         runtime += hardware.GRAPH_BYTES * recorded * rank.layers.total()

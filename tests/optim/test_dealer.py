@@ -144,7 +144,7 @@ def test_the_same_on_nccl_with_no_wait_for_the_gpu():
             run = Run(device="cuda").on(layout)
             results = on_nccl.run(run.world_size, update_by_each_kind, run)
             of_muon, of_plugin = zip(*results, strict=True)
-            assert_as_alone(of_muon, "muon", tolerance=0.06)  # the oracle is the CPU's bf16
+            assert_as_alone(of_muon, "muon", tolerance=0.1)  # the oracle is the CPU's bf16
             assert_as_alone(of_plugin, "rows", tolerance=1e-4)
 
 

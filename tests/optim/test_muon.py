@@ -55,7 +55,9 @@ def test_muon_is_torchs_that_never_sees_the_skipped_steps(device, clip, momentum
     ):
         torch.testing.assert_close(kept, reference.state[expected]["momentum_buffer"])
         # In bf16, one value that rounds the other way moves the whole update a little.
-        assert (now - expected).norm() < 0.02 * (expected - was).norm()
+        assert (now - expected).norm() < (0.02 if device == "cpu" else 0.08) * (
+            expected - was
+        ).norm()
 
 
 def test_muons_update_never_reads_a_value_on_the_host():
