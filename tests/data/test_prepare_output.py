@@ -148,7 +148,7 @@ def test_the_printed_overrides_can_be_pasted_whatever_the_path(inputs, tmp_path,
 
 @in_threads
 def test_earlier_files_are_replaced_only_when_asked_and_only_by_whole_ones(
-    inputs, tmp_path, encoded_rows
+    inputs, tmp_path, encoded_rows, capsys
 ):
     out = prepare(tmp_path / "tokens/out", *inputs, "--valid-share", 0.1)
     before = contents(out.parent)
@@ -168,6 +168,7 @@ def test_earlier_files_are_replaced_only_when_asked_and_only_by_whole_ones(
     prepare(out, inputs[1], "--overwrite")
     assert read_texts(out) == TEXTS[40:80]
     assert not list(out.parent.glob("out-valid*"))  # its text may now be trained on
+    assert capsys.readouterr().err.count(f"Removed {out}-valid") == 1
 
 
 @in_threads

@@ -94,7 +94,10 @@ class PrepareJob:
         record = replace(self.record, tally=dict(sorted(tally.items())))
         records = {prefix: self.output.join(side, record) for side, prefix in self.sides.items()}
         self._check_not_empty(records)
-        self.output.make_ready(replacing=self._superseded())
+        superseded = self._superseded()
+        self.output.make_ready(replacing=superseded)
+        if superseded - records.keys():
+            say(f"Removed {self.valid}, the old validation share: its text may now be trained on.")
         self.output.publish()
         return records
 
