@@ -4,6 +4,7 @@
 #   sbatch --nodes=8 slurm/train.sbatch experiment=pile_1_3b run.dir=/scratch/me/1_3b
 #
 # Arguments are overrides for `m2m train`. docs/slurm.md explains the rest.
+# If the first is `check`, it runs `m2m check` with the others instead, once and in the same way.
 #
 ##SBATCH --account=YOUR_ACCOUNT
 ##SBATCH --partition=YOUR_PARTITION
@@ -27,6 +28,12 @@ container=()                         # such as (apptainer exec --nv /images/m2m.
 srun_options=()                      # such as (--container-image=/images/m2m.sqsh)
 max_crashes=${M2M_MAX_CRASHES:-3}    # with no save between, that are worth another try
 # -------------------------------------------------------------------------------------------------
+
+command=train
+if [[ ${1:-} == check ]]; then
+    command=check
+    shift
+fi
 
 # The exit statuses of `m2m train`. Any other is a crash.
 readonly DONE=0 REFUSED=2 INTERRUPTED=75
@@ -61,7 +68,8 @@ trap : TERM USR1
 status=0
 srun --kill-on-bad-exit=0 --wait=60 --distribution=block:block \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    "${srun_options[@]}" "${container[@]}" "$python" -m mamba2_megatron train "$@" || status=$?
+    "${srun_options[@]}" "${container[@]}" "$python" -m mamba2_megatron "$command" "$@" || status=$?
+[[ $command == train ]] || exit "$status"
 
 crashes=$(cat "$M2M_CRASH_COUNT_FILE" 2>/dev/null || echo 0)
 rm -f "$M2M_CRASH_COUNT_FILE"

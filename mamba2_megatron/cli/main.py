@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from mamba2_megatron.cli import (
+    check,
     eval,
     export,
     generate,
@@ -32,6 +33,7 @@ from mamba2_megatron.runtime.limits import raise_soft_limits
 
 COMMANDS = {
     "prepare": prepare,
+    "check": check,
     "plan": plan,
     "train": train,
     "sweep": sweep,
@@ -51,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(command: str, args: argparse.Namespace, unknown: list[str]) -> int:
     # In any other command a process works alone, even if a launcher has given it a rank.
-    rank = Launch.from_environment().rank if command == "train" else 0
+    rank = Launch.from_environment().rank if command in ("train", "check") else 0
     start_logging(rank, training=command == "train")
     raise_soft_limits()
     try:

@@ -12,13 +12,15 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from mamba2_megatron.check.planning import measured_cluster
 from mamba2_megatron.cli.options import positive
 from mamba2_megatron.cli.train import add_settings, load_settings, settings_arguments
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.estimation.hardware import CARDS, Cluster
+from mamba2_megatron.estimation.hardware import CARDS, FITTED_CARD, Cluster
 
 MOST_GPUS = 2**17
 
@@ -33,22 +35,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the figures as JSON")
 
     add = parser.add_argument_group("the cluster").add_argument
-    add("--card", type=str.lower, choices=CARDS, default="h100", help="default: %(default)s")
-    add("--memory", type=amount, metavar="GIB", help="of one GPU (default: the card's)")
     add(
-        "--gpus-per-node",
-        type=count,
-        default=Cluster.gpus_per_node,
-        metavar="N",
-        help="default: %(default)s",
+        "--measured",
+        type=Path,
+        metavar="FILE",
+        help="what `m2m check --output FILE` measured, in place of the defaults below",
     )
+    add("--card", type=str.lower, choices=CARDS, help="default: h100")
+    add("--memory", type=amount, metavar="GIB", help="of one GPU (default: the card's)")
+    add("--gpus-per-node", type=count, metavar="N", help=f"default: {Cluster.gpus_per_node}")
     add("--nvlink", type=amount, metavar="GB/S", help="a GPU's, one way (default: the card's)")
     add(
         "--network",
         type=amount,
-        default=Cluster.network_gbps,
         metavar="GB/S",
-        help="between nodes, for each GPU, one way (default: %(default)s, which is 400 Gb/s)",
+        help=f"between nodes, for each GPU, one way (default: {Cluster.network_gbps}, or 400 Gb/s)",
     )
 
 
@@ -81,14 +82,28 @@ def _show(report: ModuleType, plan: Any, command: Callable, args: argparse.Names
 
 
 def _cluster(args: argparse.Namespace) -> Cluster:
+    """The options come before what was measured, and that before the defaults."""
     if args.gpus > MOST_GPUS:
         raise UserError(f"--gpus is {args.gpus}. The planner takes up to {MOST_GPUS}.")
-    if args.gpus > args.gpus_per_node and args.gpus % args.gpus_per_node:
+    if args.measured and args.card:
+        raise UserError("--measured names the card that was measured. Leave out --card.")
+    if args.measured:
+        base = measured_cluster(args.measured)
+    else:
+        base = Cluster(CARDS[args.card] if args.card else FITTED_CARD)
+    per_node = args.gpus_per_node or base.gpus_per_node
+    if args.gpus > per_node and args.gpus % per_node:
         raise UserError(
-            f"--gpus {args.gpus} is not a whole number of nodes of {args.gpus_per_node}. "
+            f"--gpus {args.gpus} is not a whole number of nodes of {per_node}. "
             "Change it, or --gpus-per-node."
         )
-    card = CARDS[args.card]
-    memory, nvlink = args.memory or card.memory_gib, args.nvlink or card.nvlink_gbps
-    card = replace(card, memory_gib=memory, nvlink_gbps=nvlink)
-    return Cluster(card, args.gpus_per_node, args.network)
+    memory = args.memory or base.card.memory_gib
+    nvlink = args.nvlink or base.card.nvlink_gbps
+    overridden = {"nvlink": args.nvlink, "network": args.network}
+    return replace(
+        base,
+        card=replace(base.card, memory_gib=memory, nvlink_gbps=nvlink),
+        gpus_per_node=per_node,
+        network_gbps=args.network or base.network_gbps,
+        measured=tuple(rate for rate in base.measured if not overridden.get(rate)),
+    )

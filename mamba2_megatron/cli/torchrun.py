@@ -1,7 +1,7 @@
 """`python -m mamba2_megatron.cli.torchrun` is torchrun, with the same arguments.
 
 When the ranks end themselves they have said why, so it adds no traceback, and keeps their status.
-`m2m train --ranks` starts its ranks through it.
+`m2m train --ranks` and `m2m check --ranks` start their ranks through it.
 """
 
 import logging
@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from tempfile import NamedTemporaryFile
 
 from torch.distributed import run
@@ -28,12 +29,19 @@ LOGGERS = "run", "elastic.multiprocessing.api", "elastic.agent.server.api"
 WAITING = "\nWaiting for the ranks to finish this step, save and stop."
 
 
+def run_on_this_node(
+    command: str, ranks: str, arguments: Sequence[str], options: Sequence[str] = ()
+) -> int:
+    """Run `m2m COMMAND ARGUMENTS` on a number of ranks, or on one for each GPU if it is "gpu"."""
+    place = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return main([*place, *options, "-m", "mamba2_megatron", command, *arguments], command)
+
+
 def train_on_this_node(ranks: str, arguments: Sequence[str]) -> int:
-    """Run `m2m train ARGUMENTS` on a number of ranks, or on one for each GPU if it is "gpu"."""
+    """The same for `m2m train`, whose ranks save before they stop."""
     # Left to itself, torchrun dies on SIGUSR1, and after other signals kills a rank that needs over
     # 30 s to save. So it is left only SIGQUIT, and the ranks learn of the others through a file.
-    options = ["--standalone", "--local-addr=127.0.0.1", "--signals-to-handle=SIGQUIT"]
-    command = [*options, f"--nproc-per-node={ranks}", "-m", "mamba2_megatron", "train", *arguments]
+    options = ["--signals-to-handle=SIGQUIT"]
     received: list[int] = []
 
     with NamedTemporaryFile(prefix="m2m-stop-") as stop_file:
@@ -46,26 +54,27 @@ def train_on_this_node(ranks: str, arguments: Sequence[str]) -> int:
         os.environ[STOP_FILE_VARIABLE] = stop_file.name
         try:
             with on_stop_signal(request_stop):
-                status = main(command)
+                status = run_on_this_node("train", ranks, arguments, options)
         finally:
             del os.environ[STOP_FILE_VARIABLE]
     return 128 + received[0] if received and status == Exit.INTERRUPTED else status
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str], command: str = "train") -> int:
+    training = command == "train"
     args = run.parse_args(argv)
     if args.nproc_per_node == "gpu" and (device := choose_device(0)).type == "cpu":
         if failure := cuda_failure(device):
             tell(f"error: {failure}. {CUDA_ADVICE}")
         else:
-            advice = "m2m train --ranks 2, or RANKS=2 launch/torchrun.sh"
+            advice = f"m2m {command} --ranks 2" + ", or RANKS=2 launch/torchrun.sh" * training
             tell(f"error: There is no GPU. Give a number of CPU ranks: {advice}")
         return Exit.REFUSED
     if hangup_is_ignored():  # torchrun's own handler would undo nohup
         names = args.signals_to_handle.split(",")
         args.signals_to_handle = ",".join(name for name in names if name.strip() != "SIGHUP")
     for name in LOGGERS:
-        logging.getLogger(f"torch.distributed.{name}").addFilter(_is_news)
+        logging.getLogger(f"torch.distributed.{name}").addFilter(partial(_is_news, training))
     try:
         with restoring_handlers():
             run.run(args)
@@ -77,13 +86,13 @@ def main(argv: Sequence[str]) -> int:
         if statuses not in ({Exit.CRASHED}, {Exit.REFUSED}, {Exit.INTERRUPTED}):
             raise
         if Exit.CRASHED in statuses:  # a stalled rank may have been unable to speak
-            tell("The ranks ended with status 1. The same command resumes.")
+            tell("The ranks ended with status 1." + " The same command resumes." * training)
         return statuses.pop()
     return Exit.DONE
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    if str(record.msg).startswith(SIGNALLED):
+def _is_news(training: bool, record: logging.LogRecord) -> bool:
+    if training and str(record.msg).startswith(SIGNALLED):
         tell(WAITING)
     return not str(record.msg).startswith((*ROUTINE, SIGNALLED))
 

@@ -29,13 +29,24 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
+    add_ranks(parser)
+    parser.add_argument("--show", action="store_true", help="print every setting, and stop")
+
+
+def add_ranks(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ranks",
         type=_rank_count,
         metavar="N",
         help="start N ranks on this node, under torchrun; gpu starts one for each GPU",
     )
-    parser.add_argument("--show", action="store_true", help="print every setting, and stop")
+
+
+def starts_ranks(args: argparse.Namespace, launch: Launch) -> bool:
+    """Whether this process is to start the ranks, and not to be one."""
+    if args.ranks and launch.size > 1:
+        raise UserError("A launcher has started the ranks already. Leave out --ranks.")
+    return bool(args.ranks)
 
 
 def _rank_count(text: str) -> str:
@@ -86,9 +97,7 @@ def run(args: argparse.Namespace) -> int:
         print(config.to_yaml(), end="")
         return Exit.DONE
     launch = Launch.from_environment()
-    if args.ranks:
-        if launch.size > 1:
-            raise UserError("A launcher has started the ranks already. Leave out --ranks.")
+    if starts_ranks(args, launch):
         from mamba2_megatron.cli.torchrun import train_on_this_node
 
         return train_on_this_node(args.ranks, settings_arguments(args))

@@ -58,6 +58,10 @@ class Cluster:
     card: Card = FITTED_CARD
     gpus_per_node: int = 8
     network_gbps: float = 50  # for each GPU, in one direction: 400 Gb/s
+    compute_speed: float = 1  # of the GPUs' arithmetic, against what the data sheet suggests
+    # Where `m2m check` replaced assumptions: its file, and the rates that were taken from there.
+    measured_in: str | None = None
+    measured: tuple[str, ...] = ()  # of "matmul", "nvlink" and "network"
 
 
 # Fitted on an H100: the shares of the data sheet's rates that the kernels reach.

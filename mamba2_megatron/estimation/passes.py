@@ -107,7 +107,8 @@ def _sum(ops: list[OpSeconds], launching: tuple[float, float]) -> Passes:
 
 def _peak_flops(work: Workload) -> float:
     card = work.cluster.card
-    return 1e12 * (card.fp32_tflops if work.itemsize == FP32 else card.tflops)
+    tflops = card.fp32_tflops if work.itemsize == FP32 else card.tflops
+    return 1e12 * tflops * work.cluster.compute_speed
 
 
 def _matmul(work: Workload, weights: int, tokens: int, fp8: bool = False) -> float:

@@ -21,6 +21,7 @@ from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.widths import MambaWidths
+from mamba2_megatron.versions import TESTED_TORCH, TESTED_TRITON
 
 LENGTH = 300  # two whole chunks and part of a third
 
@@ -115,7 +116,8 @@ def _wrong(kernel: str, fault: str) -> UserError:
     return UserError(
         f"The Triton kernel for {kernel} is wrong on this machine: {fault}, with Triton "
         f"{version('triton')} and torch {torch.__version__}. Training would be silently wrong. "
-        "Install torch 2.11 with Triton 3.6, which are tested, and please report this message."
+        f"Install torch {TESTED_TORCH['cuda']} with Triton {TESTED_TRITON}, which are tested, and "
+        "please report this message."
     )
 
 

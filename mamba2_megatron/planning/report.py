@@ -199,17 +199,36 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def assumptions(config: Config, gpus: int, cluster: Cluster) -> Iterator[str]:
     fitted = hardware.FITTED_CARD
     yield "Times are estimates, and leave out start-up, validation and saving."
-    if not cluster.card.device_name:
+    if cluster.measured:
+        yield from _measurements(cluster)
+        if not cluster.card.device_name:
+            yield f"An unlisted card is given the memory speed and the peak of an {fitted.name}."
+    elif not cluster.card.device_name:
         yield f"An unlisted card is given the speed of an {fitted.name}, so trust only the memory."
     elif cluster.card.name != fitted.name:
         yield f"Compute is scaled from an {fitted.name} by the data sheets."
     if config.train.precision == "fp32":
         yield "No rate was fitted in fp32, so expect it to be slower than this."
-    if gpus > 1:
-        links = f"{cluster.card.nvlink_gbps:g} GB/s on NVLink"
-        if gpus > cluster.gpus_per_node:
-            links += f" and {cluster.network_gbps:g} GB/s a GPU across nodes"
-        yield f"Communication is assumed to reach {hardware.LINK_EFFICIENCY:.0%} of {links}."
+    links = []
+    if gpus > 1 and "nvlink" not in cluster.measured:
+        links.append(f"{cluster.card.nvlink_gbps:g} GB/s on NVLink")
+    if gpus > cluster.gpus_per_node and "network" not in cluster.measured:
+        links.append(f"{cluster.network_gbps:g} GB/s a GPU across nodes")
+    if links:
+        share = f"{hardware.LINK_EFFICIENCY:.0%}"
+        yield f"Communication is assumed to reach {share} of {' and '.join(links)}."
+
+
+def _measurements(cluster: Cluster) -> Iterator[str]:
+    tflops = cluster.card.tflops * hardware.MATMUL_EFFICIENCY * cluster.compute_speed
+    nvlink = cluster.card.nvlink_gbps * hardware.LINK_EFFICIENCY
+    network = cluster.network_gbps * hardware.LINK_EFFICIENCY
+    rates = {
+        "matmul": f"{rounded(tflops)} TFLOP/s in matmuls",
+        "nvlink": f"{rounded(nvlink)} GB/s within a node",
+        "network": f"{rounded(network)} GB/s a GPU across nodes",
+    }
+    yield f"Measured, in {cluster.measured_in}: {', '.join(rates[n] for n in cluster.measured)}."
 
 
 def _mfu(estimate: Estimate) -> float:

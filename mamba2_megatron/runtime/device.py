@@ -23,6 +23,10 @@ def choose_device(local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank % torch.cuda.device_count())
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def cuda_failure(device: torch.device) -> str | None:
     """Start CUDA if this process was given GPUs, and say why if it cannot.
 

@@ -74,6 +74,11 @@ class DistributedRuntime:
         if self._watchdog:
             self._watchdog.close(keep_file=False)
 
+    @property
+    def store(self) -> dist.Store:
+        """The job's key-value store, whose calls may block. Put your keys under a prefix."""
+        return self._store.store if self._store else dist.HashStore()
+
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every rank's JSON-able value, by rank. Safe to call beside training, from a thread."""
         return list(self._store.gather(topic, value).values()) if self._store else [value]

@@ -1,14 +1,11 @@
 """From checked settings to a running loop: claim the folder, build the parts, load the state."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.utils.deterministic
 
 from mamba2_megatron.config.phases import timeline
 from mamba2_megatron.config.schema import Config
@@ -16,10 +13,12 @@ from mamba2_megatron.config.unused import log_moot_settings
 from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.optim.selfcheck import check_optimizer
 from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.runtime.device import has_fp8
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.data_order import require_same_data
+from mamba2_megatron.training.determinism import make_deterministic, restoring_determinism
 from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.failures import explained
 from mamba2_megatron.training.initial import OpenInitialWeights
@@ -32,6 +31,7 @@ from mamba2_megatron.training.starting_point import check_start, open_start, pos
 from mamba2_megatron.training.state import TrainState
 from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.trainer import Trainer
+from mamba2_megatron.versions import warn_of_untested_torch
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +44,9 @@ def train(
         ExitStack() as lock,
         DistributedRuntime(launch, config.guard) as runtime,
         explained(config, runtime),
-        _restoring_determinism(),
+        restoring_determinism(),
     ):
+        warn_of_untested_torch(torch.__version__, runtime.device.type)  # only rank 0 logs warnings
         with runtime.same_on_every_node():
             _require_libraries(config, runtime.device)
         run_id = lock.enter_context(claim(config)) if runtime.rank == 0 else ""
@@ -79,8 +80,7 @@ def _train(
         data = PhaseData(config, start)
         _check_kernels(config, runtime.device)
     if config.train.deterministic:  # after the check, whose references need not be
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        make_deterministic()
     require_same_data(data.identities(), runtime)
     if saved:
         check_start(config, data, saved, is_parent)
@@ -130,20 +130,6 @@ def _train_phase(
             raise
 
 
-@contextmanager
-def _restoring_determinism() -> Iterator[None]:
-    """It is a setting of the whole process, which may have other work to do after training."""
-    settings: Any = torch.utils.deterministic
-    enabled = torch.are_deterministic_algorithms_enabled()
-    fills = settings.fill_uninitialized_memory
-    try:
-        yield
-    finally:
-        if enabled != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(enabled)
-        settings.fill_uninitialized_memory = fills
-
-
 def _require_libraries(config: Config, device: torch.device) -> None:
     if config.parallel.engine == "deepspeed":
         import_deepspeed(device, config.parallel.offload_optimizer)
@@ -166,7 +152,7 @@ def _for_device(config: Config, device: torch.device) -> Config:
 
 def _require_fp8(device: torch.device) -> None:
     on_gpu = device.type == "cuda"
-    if not on_gpu or torch.cuda.get_device_capability(device) < (8, 9):
+    if not has_fp8(device):
         raise UserError(
             "train.precision=fp8 needs a GPU of compute capability 8.9 or later, such as an H100, "
             f"and this is {torch.cuda.get_device_name(device) if on_gpu else 'a CPU'}. Use bf16."

@@ -140,3 +140,16 @@ def test_a_sweep_queues_a_job_for_each_experiment(cluster, tmp_path):
     assert [cluster.wait_for(job)["JobState"] for job in jobs] == ["COMPLETED"] * 2
     saved = {run.name: saved_steps(run) for run in (tmp_path / AWKWARD).iterdir()}
     assert saved == {"mamba2_d32": [2], "transformerpp_d32": [2]}
+
+
+def test_a_check_runs_on_every_node_and_is_never_requeued(cluster, tmp_path):
+    job = cluster.submit(tmp_path, TWO_RANKS, "train.sbatch", "check", "--output", AWKWARD)
+    assert cluster.wait_for(job)["JobState"] == "COMPLETED", log_of(tmp_path)
+    report = json.loads((tmp_path / AWKWARD).read_text())
+    assert report["passed"] and len({rank["node"] for rank in report["ranks"]}) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == [AWKWARD, f"slurm-{job}.out"]
+
+    # Training would be requeued after this status.
+    job = cluster.submit(tmp_path, TWO_RANKS, "train.sbatch", "check", M2M_PYTHON="false")
+    ended = cluster.wait_for(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("FAILED", "0"), log_of(tmp_path)

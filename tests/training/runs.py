@@ -42,8 +42,10 @@ class Launched:
     """One job. `faults` maps a rank to a function that its process calls first."""
 
     def __init__(self, run_dir, *overrides, ranks=1, faults=None, base=SMALL, env=CPU_ENV):
+        self.start(["train", *base, f"run.dir={run_dir}", *overrides], ranks, faults, env)
+
+    def start(self, arguments, ranks, faults, env):
         _context.set_forkserver_preload(["tests.training.runs", "mamba2_megatron.training.start"])
-        arguments = ["train", *base, f"run.dir={run_dir}", *overrides]
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         self.processes = []
         port = free_port()
