@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.decoder import Decoder
 from mamba2_megatron.generation.limits import check_kv_cache
 from mamba2_megatron.generation.sampling import GREEDY, Penalties, Sampling
 from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.parallel.transfer import start_reading
 
 DRAWS = 256  # steps' worth of random numbers sent to the device at once
 AHEAD = 3  # steps queued before the host waits for the first, so that the GPU never idles
@@ -98,7 +98,7 @@ def _all_rows(
         if not sampling.is_greedy and index % DRAWS == 0:
             draws.copy_(torch.rand(rows, DRAWS, generator=random))
         advance()
-        arriving.append(_send_to_host(tokens))
+        arriving.append(start_reading(tokens))
         if len(arriving) >= AHEAD or device.type != "cuda":
             yield arriving.popleft()()
     for receive in arriving:
@@ -116,17 +116,3 @@ def _recorded(step: Callable[[], None], device: torch.device) -> Callable[[], No
             step()
         torch.cuda.current_stream().wait_stream(side)
     return graph.replay
-
-
-def _send_to_host(tokens: Tensor) -> Callable[[], list[int]]:
-    """Start a copy, and return what waits for it alone and not for the steps queued after it."""
-    if not tokens.is_cuda:
-        return tokens.clone().tolist
-    copy = tokens.to("cpu", non_blocking=True)
-    done = torch.cuda.current_stream(tokens.device).record_event()
-
-    def receive() -> list[int]:
-        done.synchronize()
-        return copy.tolist()
-
-    return receive

@@ -1,6 +1,7 @@
 """Moving tensors without making the host wait."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,20 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def start_reading(values: Tensor) -> Callable[[], list[Any]]:
+    """Start a copy to the host. What this returns waits for it, and for no work queued after it."""
+    if values.device.type != "cuda":
+        return values.clone().tolist
+    copy = values.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(values.device).record_event()
+
+    def read() -> list[Any]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return read
 
 
 def exchange(

@@ -15,6 +15,7 @@ from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_spec import ParamSpec
+from mamba2_megatron.parallel.transfer import start_reading
 from mamba2_megatron.training.step import TrainStep
 
 
@@ -71,7 +72,7 @@ class TorchEngine:
             dist.all_reduce(skip, dist.ReduceOp.MAX)
         self._optimizer.step(lr, grad_norm, skip)
         self.model.update_state(skip)
-        read = _start_reading(torch.stack([loss, grad_norm, skip]))
+        read = start_reading(torch.stack([loss, grad_norm, skip]))
         # This needs no result of the step, so the GPU need not wait for Python to launch it.
         self.model.weights.open_ahead()
         values = read()  # the step's one wait for the device
@@ -92,17 +93,3 @@ class TorchEngine:
 
     def close(self) -> None:
         """Nothing outside this object refers to its tensors."""
-
-
-def _start_reading(values: Tensor) -> Callable[[], list[float]]:
-    """What this returns waits for the values, and for no work that is queued after them."""
-    if values.device.type != "cuda":
-        return values.tolist
-    on_host = values.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(values.device).record_event()
-
-    def read() -> list[float]:
-        copied.synchronize()
-        return on_host.tolist()
-
-    return read

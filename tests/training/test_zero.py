@@ -143,7 +143,7 @@ def test_in_bf16_a_layer_computes_with_an_update_too_small_for_bf16(two_ranks, z
 
 def test_nothing_holds_on_to_the_weights_that_zero_3_has_released(two_ranks):
     assert two_ranks["layers_left_gathered", "2"] == 4
-    assert two_ranks["layers_left_gathered", "3"] <= 1
+    assert two_ranks["layers_left_gathered", "3"] == 0
 
 
 @pytest.mark.gpu

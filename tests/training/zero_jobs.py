@@ -170,7 +170,7 @@ def layers_left_gathered(overrides):
         layer.mixer.in_proj.register_forward_pre_hook(note)
     engine.model.model.norm_f.register_forward_pre_hook(count)
     engine.step(batch(config, 0), LR)
-    return max(alive)
+    return alive[0]  # in later micro-batches, DeepSpeed keeps some for the backward pass
 
 
 def run_all(tasks):
