@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -32,6 +33,14 @@ class Manifest:
     schedule: dict[str, Any] = field(default_factory=dict)
     phases: list[dict[str, Any]] = field(default_factory=list)  # if there are several
     parents: list[dict[str, Any]] = field(default_factory=list)  # of a branch, or of a merge
+
+    def config_of_phase(self, index: int) -> dict[str, Any]:
+        """`config` is that of the last step's phase. A run with one phase has no other."""
+        config = deepcopy(self.config)
+        for name, value in self.phases[index]["settings"].items() if self.phases else ():
+            group, key = name.split(".")
+            config[group][key] = value
+        return config
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()

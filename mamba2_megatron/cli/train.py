@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.phases import Position, check_launch
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import TransientError, UserError
@@ -152,16 +153,20 @@ def load_settings(
         from mamba2_megatron.training.starting_point import peek_at_start
 
         # Once a branch has a checkpoint it no longer needs its parent, which may have gone.
-        saved, _ = peek_at_start(config)
+        saved, is_parent = peek_at_start(config)
         assert saved
-        inherited = settings_to_inherit(saved.config, saved.state["tokens"])
+        tokens = saved.state["tokens"] if is_parent else 0
+        inherited = settings_to_inherit(saved.config_of_phase(0), tokens)
         return load_config(overrides, config_dir, plugins=plugins, inherited=inherited)
     if config.train.init_from is None:
         return config
 
+    from mamba2_megatron.checkpoint.reader import saved_manifest
     from mamba2_megatron.interop.load import architecture_of
 
     # Once a run has a checkpoint it no longer needs its source, which may have gone.
-    begun = CheckpointFolder(Path(config.run.dir)).steps()
-    architecture = architecture_of(config.run.dir if begun else config.train.init_from)
+    if CheckpointFolder(Path(config.run.dir)).steps():
+        architecture = ModelConfig(**saved_manifest(config.run.dir).config_of_phase(0)["model"])
+    else:
+        architecture = architecture_of(config.train.init_from)
     return load_config(overrides, config_dir, architecture, plugins=plugins)

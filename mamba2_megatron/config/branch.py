@@ -28,7 +28,7 @@ _DEFAULT_FILES = "model=tiny", "data=default", "optim=adamw"
 
 
 def settings_to_inherit(saved: Mapping[str, Any], tokens: int) -> dict[str, Any]:
-    """From the `config` of a checkpoint that has trained on `tokens`, by their dotted names.
+    """From a checkpoint's `config`, by their dotted names, for a branch that starts at `tokens`.
 
     The phases that have begun become the branch's own settings, which the user can then change.
     """

@@ -1,12 +1,10 @@
 """The samples that a step trained on. Nothing is locked or written, so the run may be live."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mamba2_megatron.checkpoint.folder import CheckpointFolder
-from mamba2_megatron.checkpoint.manifest import MANIFEST_SUM, DamagedCheckpoint, Manifest
+from mamba2_megatron.checkpoint.manifest import MANIFEST_SUM, Manifest
 from mamba2_megatron.data.builtin import BUILTIN_NAME, builtin_corpora
 from mamba2_megatron.data.corpus import Corpus
 from mamba2_megatron.data.history import DataHistory, Segment
@@ -14,6 +12,7 @@ from mamba2_megatron.data.source import SourceRecord, sample_stride
 from mamba2_megatron.data.token_files import open_corpus
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.training.choices import newest_manifest
 from mamba2_megatron.training.data_order import saved_history
 from mamba2_megatron.training.format_1_order import segments_for_step
 from mamba2_megatron.training.metrics import read_rows
@@ -110,7 +109,7 @@ def _history_of(run: Path, step: int) -> tuple[DataHistory, int]:
         raise UserError(f"{run} {fault}. Name the run.dir of a run, or one of its checkpoints.")
     read_id(run / "run.json")  # refuses a later format
     history = read_order(run)
-    newest = _newest_manifest(run)
+    newest = newest_manifest(run)
     saved_step = newest.step if newest else 0
     last_step = max(saved_step, max((row["step"] for row in read_rows(run)), default=0))
     if read_order(run) != history:  # the rows may be of either
@@ -125,14 +124,6 @@ def _history_of(run: Path, step: int) -> tuple[DataHistory, int]:
 
 def _is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST_SUM).exists()
-
-
-def _newest_manifest(run_dir: Path) -> Manifest | None:
-    folder = CheckpointFolder(run_dir)
-    for step in folder.steps():
-        with suppress(DamagedCheckpoint):
-            return Manifest.read(folder.of_step(step))
-    return None
 
 
 def _find_corpus(

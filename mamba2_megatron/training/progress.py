@@ -25,6 +25,10 @@ class Progress:
         enough = len(self.recent_losses) >= LOSS_WINDOW // 2
         return statistics.median(self.recent_losses) if enough else math.inf
 
+    def forget_losses(self) -> None:
+        """Other data, or another rotary base, may raise the loss without any spike."""
+        self.recent_losses = []
+
     def advance(self, samples: int, seq_len: int, loss: float, skipped: bool) -> None:
         self.step += 1
         self.samples += samples

@@ -244,6 +244,9 @@ class TrainState:
         self.progress = Progress(**checkpoint.manifest.state)
         self.progress.samples = segment.samples_of(self.progress.step + 1).start
         self.progress.rollbacks = segment.rollbacks
+        new_data = segment.first_step > self.progress.step and segment.spike_step is None
+        if new_data or checkpoint.model_config.rotary_base != self.config.model.rotary_base:
+            self.progress.forget_losses()
         self.schedule = Schedule.resumed(checkpoint.manifest, self.config)
         self.engine.restore(checkpoint, self.progress.updates)
         self._ranks.gather("loaded", None)  # nothing moves while a rank may still be reading

@@ -52,6 +52,8 @@ class Trainer:
                 self.report.step(row)
                 self._roll_back(row)
                 continue
+            if state.phase_is_over:
+                state.progress.forget_losses()
             if self._validation_is_due():
                 row |= self._validate()
             self.report.step(row)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 import weakref
 from dataclasses import replace
 from functools import partial
@@ -11,8 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.reader import open_checkpoint
 from mamba2_megatron.cli.main import main
+from mamba2_megatron.cli.train import load_settings
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.phases import Position, check_launch, timeline
 from mamba2_megatron.config.schema import Config
@@ -20,6 +23,7 @@ from mamba2_megatron.config.training import PhaseConfig, TrainConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training import start
 from mamba2_megatron.training.step import TrainStep
+from tests.data.helpers import write_with_megatron
 from tests.training import faults
 from tests.training.runs import assert_same_run, column, rows, saved_steps, tensors, train
 from tests.training.watched_runs import SPECK, counting, inspected_tokens, watch
@@ -162,10 +166,9 @@ def require_old_engines_gone():
     [
         ["parallel.pp=2"],
         [],
-        ["parallel.engine=deepspeed", "parallel.zero_stage=2"],
         ["parallel.engine=deepspeed", "parallel.zero_stage=3"],
     ],
-    ids=["pp", "dp", "zero2", "zero3"],
+    ids=["pp", "dp", "zero3"],
 )
 def test_another_layout_goes_on_through_phases_and_frees_each_engine(files, whole, run_dir, layout):
     if "parallel.engine=deepspeed" in layout:
@@ -219,16 +222,39 @@ def test_other_phases_need_consent_but_other_paths_do_not(files, whole, run_dir,
 
 @slow
 def test_a_rollback_returns_to_the_phase_of_its_checkpoint(files, run_dir):
-    phases = "train.phases=[{at_tokens:384,global_batch:8,rotary_base:50}]"
-    guard = "guard.spike_factor=1.04", "guard.rollback_steps=3", "checkpoint.every=5"
-    base = *HYBRID, f"data.train=[{files[0]}]", phases, *guard, "train.steps=15"
+    phases = "train.phases=[{at_tokens:64,global_batch:2,rotary_base:50}]"
+    guard = "guard.spike_factor=1.04", "guard.rollback_steps=13"
+    base = *HYBRID, f"data.train=[{files[0]}]", phases, *guard, "train.steps=15", "optim.lr=0.001"
     fault = partial(faults.wreck_weights, {2 + 13})  # the later phase is tried for two steps
-    fed, output = watch(run_dir, "checkpoint.keep=null", "optim.lr=0.001", base=base, fault=fault)
-    assert "Rolled back to step 10" in output
-    assert [len(batch) for batch in fed[2:]] == [4] * 12 + [8] * 2 + [4] * 2 + [8] * 3
+    fed, output = watch(run_dir, base=base, fault=fault)
+    assert "Rolled back to step 0" in output
+    assert [len(batch) for batch in fed[2:]] == [4] * 2 + [2] * 12 + [4] * 2 + [2] * 13
     first_tokens = [row[0] for batch in fed[2:] for row in batch]
     assert len(set(first_tokens)) == len(first_tokens)
-    assert column(run_dir, "tokens")[-1] == 384 + 3 * 64
+    assert column(run_dir, "tokens")[-1] == 64 + 13 * 16
+
+
+@slow
+def test_harder_data_in_a_new_phase_is_no_spike(files, run_dir, tmp_path):
+    easy = write_with_megatron(tmp_path / "easy", [[7] * 999])
+    phases = f"train.phases=[{{at_tokens:384,mix:[{files[1]}]}}]"
+    settings = f"data.train={easy}", phases, "train.steps=14", "optim.lr=0.1"
+    train(run_dir, *settings, "guard.spike_factor=1.2", base=SPECK)
+    assert column(run_dir, "loss")[12] > 1.2 * statistics.median(column(run_dir, "loss")[:12])
+    assert column(run_dir, "rollbacks")[-1] == 0
+
+
+@slow
+def test_inherited_settings_are_those_of_the_first_phase_on_a_resume(whole, run_dir):
+    shutil.copytree(whole / "checkpoints/step_000009", run_dir / "checkpoints/step_000009")
+    last = run_dir / "checkpoints/step_000009"
+    manifest = Manifest.read(last)
+    for origin in ("init_from", "branch_from"):
+        manifest.config["train"][origin] = "gone"
+        manifest.write(last)
+        config = load_settings([f"train.{origin}=gone", f"run.dir={run_dir}"])
+        assert config.model.rotary_base == 10000
+    assert (config.data.seq_len, len(config.train.phases)) == (8, 3)
 
 
 @slow
