@@ -16,7 +16,7 @@ import torch.distributed as dist
 from mamba2_megatron.check.blame import Names
 from mamba2_megatron.check.report import Fault, Report, Result, Status
 from mamba2_megatron.check.team import Team
-from mamba2_megatron.errors import TransientError
+from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.preflight import node_name
 from mamba2_megatron.runtime.watchdog import GRACE_SECONDS, Watchdog
@@ -59,10 +59,25 @@ class Session:
         self._watchdog.allow(self._timeout, f"--timeout, on {node_name()}, in {work}")
 
     def decide(self, value: Any, judge: Callable[[list[Any]], Any]) -> Any:
-        """Rank 0 calls `judge` on every rank's JSON-able value, and all get its answer."""
+        """Rank 0 calls `judge` on every rank's JSON-able value, and all get its answer.
+
+        If it raises a `UserError`, so does every rank, and each can clear up.
+        """
+
+        def answer_or_refusal(values: list[Any]) -> tuple[Any, str | None]:
+            try:
+                return judge(values), None
+            except UserError as error:
+                return None, str(error)
+
         # Long enough that the ranks which are stuck speak first, and not those that wait for them.
         self._watchdog.allow(2 * self._timeout + 30, "--timeout, waiting for the other ranks")
-        return self.everyone.decide("decide", value, judge, self._wait_for_everyone)
+        answer, refusal = self.everyone.decide(
+            "decide", value, answer_or_refusal, self._wait_for_everyone
+        )
+        if refusal:
+            raise UserError(refusal)
+        return answer
 
     def meet(self) -> None:
         self.decide(None, lambda _: None)

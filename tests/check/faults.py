@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -59,8 +60,9 @@ def wrong_matmul():
     _while_measuring("check_matmul", lambda: _then(torch, "mm", lambda out, *_: out[5, 7].add_(1)))
 
 
-def freeze():
-    """As a node that has died, it can say nothing."""
+def freeze(folder):
+    """As a node that has died, it can say nothing. It leaves its temporary files in `folder`."""
+    tempfile.tempdir = str(folder)
     _while_measuring("check_matmul", lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
 

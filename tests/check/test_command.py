@@ -128,9 +128,7 @@ def test_a_wrong_kernel_a_wrong_replay_and_a_lost_mount_are_named(tmp_path):
 @pytest.mark.slow
 def test_a_frozen_rank_is_named_and_an_older_verdict_does_not_stay(tmp_path):
     (tmp_path / "report.json").write_text('{"passed": true}')
-    check = Check(
-        tmp_path, "ab", {1: [faults.freeze]}, "--timeout=3", env=CPU_ENV | {"TMPDIR": tmp_path}
-    )
+    check = Check(tmp_path, "ab", {1: [partial(faults.freeze, tmp_path)]}, "--timeout=3")
     check.processes[0].join(240)
     check.processes[1].kill()
     outcome = check.wait()
