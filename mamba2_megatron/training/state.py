@@ -131,6 +131,7 @@ class TrainState:
             del self.engine
             self.engine = self._engines.build(phase)
             self.engine.restore(checkpoint, self.progress.updates)
+            del checkpoint  # NFS cannot remove a folder whose files are still open
             self._ranks.gather("loaded", None)
             self._tidy()
         self.phase = phase
