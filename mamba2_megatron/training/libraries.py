@@ -12,7 +12,7 @@ from mamba2_megatron.errors import UserError
 OLDEST_DEEPSPEED = "0.20.4"  # earlier offload carries a skipped step's gradient into the next
 
 
-def import_deepspeed(device: torch.device, offload: bool = False) -> None:
+def import_deepspeed(device: torch.device) -> None:
     """DeepSpeed picks its device from the environment, so this comes before any other import."""
     advice = (
         f"parallel.engine=deepspeed needs DeepSpeed {OLDEST_DEEPSPEED} or later: "

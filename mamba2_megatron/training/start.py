@@ -132,7 +132,7 @@ def _train_phase(
 
 def _require_libraries(config: Config, device: torch.device) -> None:
     if config.parallel.engine == "deepspeed":
-        import_deepspeed(device, config.parallel.offload_optimizer)
+        import_deepspeed(device)
     if config.parallel.offload_optimizer and torch.get_num_threads() == 1 and device.type == "cuda":
         logger.warning(
             "The offloaded optimizer has one CPU thread, which is torchrun's default. Set "
