@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
+from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import Launch, Scratch, ceil_div
 from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.outputs import chunk_outputs
@@ -65,9 +65,11 @@ def input_grads(
         *(tokens(t, CHUNK_LENGTH, tile.n) for t in (B, C, dB, dC)),
         *(matrices(t, tile.p, tile.n) for t in (states, d_states)),
         matrices(d_scores, CHUNK_LENGTH, CHUNK_LENGTH),
+        *(tokens(t, CHUNK_LENGTH, tile.tail) if tile.tail else None for t in (x, dy)),
+        *(matrices(t, tile.tail, tile.n) if tile.tail else None for t in (states, d_states)),
         steps, D, edge_sums, H, G, chunks, parts, int(from_zero), int(to_zero),
-        P if D.ndim == 2 else 0, tile.p, tile.pieces, tile.slices, tile.n, tile.n_blocks,
-        pipeline_depth(x, 4 if tile.pieces == 1 else 3), dx_parts,
+        P if D.ndim == 2 else 0, tile.p, tile.slices, tile.n, tile.n_blocks,
+        pipeline_depth(x, 3 if tile.tail > 16 else 4), dx_parts,
         pipeline_depth(x, 3 if tile.n_blocks == 1 else 2), num_warps=8,
     )  # fmt: skip
     return edge_sums
@@ -76,10 +78,11 @@ def input_grads(
 @triton.jit(do_not_specialize=["H", "G", "chunks", "parts", "from_zero", "to_zero"])
 def _input_grads(
     X: Tiles, Dy: Tiles, Dx: Tiles, B: Tiles, C: Tiles, DB: Tiles, DC: Tiles, States: Tiles,
-    DStates: Tiles, DScores: Tiles, steps: Steps, D: Pointer, EdgeSums: Pointer, H: Int, G: Int,
-    chunks: Int, parts: Int, from_zero: Int, to_zero: Int, D_WIDTH: tl.constexpr,
-    BLOCK_P: tl.constexpr, PIECES: tl.constexpr, SLICES: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_BLOCKS: tl.constexpr, STAGES: tl.constexpr, DX_PARTS: tl.constexpr, DX_STAGES: tl.constexpr,
+    DStates: Tiles, DScores: Tiles, XTail: Tiles, DyTail: Tiles, StatesTail: Tiles,
+    DStatesTail: Tiles, steps: Steps, D: Pointer, EdgeSums: Pointer, H: Int, G: Int, chunks: Int,
+    parts: Int, from_zero: Int, to_zero: Int, D_WIDTH: tl.constexpr, BLOCK_P: tl.constexpr,
+    SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
+    DX_PARTS: tl.constexpr, DX_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     # Chunks and heads go last first: the score stage has just left those in the cache.
     block, role = unravel(tl.num_programs(0) - 1 - tl.program_id(0), 2 * N_BLOCKS + DX_PARTS)
@@ -87,14 +90,15 @@ def _input_grads(
     no_state, no_d_state = here.chunk < from_zero, here.chunk >= chunks - to_zero
     if role < N_BLOCKS:
         _key_grads(
-            Dy, States, DStates, C, B, DC, DScores, steps, EdgeSums, here, block, parts,
-            role, no_state, no_d_state, False, BLOCK_P, PIECES, SLICES, BLOCK_N, N_BLOCKS, STAGES,
+            Dy, States, DStates, DyTail, StatesTail, DStatesTail, C, B, DC, DScores, steps,
+            EdgeSums, here, block, parts, role, no_state, no_d_state, False,
+            BLOCK_P, SLICES, BLOCK_N, N_BLOCKS, STAGES,
         )  # fmt: skip
     elif role < 2 * N_BLOCKS:
         _key_grads(
-            X, DStates, States, B, C, DB, DScores, steps, EdgeSums, here, block, parts,
-            role - N_BLOCKS, no_d_state, no_state, True, BLOCK_P, PIECES, SLICES, BLOCK_N, N_BLOCKS,
-            STAGES,
+            X, DStates, States, XTail, DStatesTail, StatesTail, B, C, DB, DScores, steps,
+            EdgeSums, here, block, parts, role - N_BLOCKS, no_d_state, no_state, True,
+            BLOCK_P, SLICES, BLOCK_N, N_BLOCKS, STAGES,
         )  # fmt: skip
     elif DX_PARTS > 0:
         chunk_outputs(
@@ -105,17 +109,17 @@ def _input_grads(
 
 @triton.jit
 def _key_grads(
-    Values: Tiles, States: Tiles, Opposite: Tiles, Own: Tiles, Other: Tiles, Out: Tiles,
-    DScores: Tiles, steps: Steps, EdgeSums: Pointer, here: Place, block: Int, parts: Int,
-    n_block: Int, state_is_zero: Int, opposite_is_zero: Int, SOURCES: tl.constexpr,
-    BLOCK_P: tl.constexpr, PIECES: tl.constexpr, SLICES: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
+    Values: Tiles, States: Tiles, Opposite: Tiles, ValuesTail: Tiles, StatesTail: Tiles,
+    OppositeTail: Tiles, Own: Tiles, Other: Tiles, Out: Tiles, DScores: Tiles, steps: Steps,
+    EdgeSums: Pointer, here: Place, block: Int, parts: Int, n_block: Int, state_is_zero: Int,
+    opposite_is_zero: Int, SOURCES: tl.constexpr, BLOCK_P: tl.constexpr, SLICES: tl.constexpr,
+    BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """dC from dy and the entering state or, for the SOURCES, dB from x and the leaving gradient."""
     b, g, t, n0, q = here.b, here.g, here.t, n_block * BLOCK_N, tl.arange(0, CHUNK)
     EdgeDecay = steps.to_end if SOURCES else steps.from_start
-    away = outside_if(state_is_zero, BLOCK_P * PIECES, SLICES)
-    opposite_away = outside_if(state_is_zero | opposite_is_zero, BLOCK_P * PIECES, SLICES)
+    away = outside_if(state_is_zero, BLOCK_P, SLICES)
+    opposite_away = outside_if(state_is_zero | opposite_is_zero, BLOCK_P, SLICES)
 
     document = tl.load(steps.documents + b * here.length + t + q)
     own, other = load_tile(Own, b, g, t, n0), load_tile(Other, b, g, t, n0)
@@ -133,20 +137,24 @@ def _key_grads(
         plane = (b * here.H * SLICES + head_slice) * N_BLOCKS + n_block
         Sums = EdgeSums + 3 * (plane * here.length + t)
 
-        term = None
-        states = ()  # type: tuple[Any, ...]
-        for piece in tl.static_range(PIECES):
-            p = p0 + piece * BLOCK_P + away
-            states += (load_tile(States, here.state, h, p, n0),)
-            term = dot(load_tile(Values, b, h, t, p), states[piece], term)
+        state = load_tile(States, here.state, h, p0 + away, n0)
+        term = dot(load_tile(Values, b, h, t, p0 + away), state)
+        if ValuesTail is not None:
+            state_tail = load_tile(StatesTail, here.state, h, BLOCK_P + away, n0)
+            term = dot(load_tile(ValuesTail, b, h, t, BLOCK_P + away), state_tail, term)
         edge = tl.load(EdgeDecay + at + q)
         total += term * (edge * tl.load(steps.dt + at + q) if SOURCES else edge)[:, None]
         tl.store(Sums + (CHUNK if SOURCES else 0) + q, tl.sum(term * own, 1) * edge)
         if not SOURCES:
-            across = 0.0
-            for piece in tl.static_range(PIECES):
-                p = p0 + piece * BLOCK_P + opposite_away
-                across += states[piece].to(tl.float32) * load_tile(Opposite, here.state, h, p, n0)
-            tl.store(Sums + 2 * CHUNK + tl.arange(0, BLOCK_P), tl.sum(across, 1))
+            opposite = load_tile(Opposite, here.state, h, p0 + opposite_away, n0)
+            _store_row_products(Sums + 2 * CHUNK, state, opposite)
+            if ValuesTail is not None:
+                opposite_tail = load_tile(OppositeTail, here.state, h, BLOCK_P + opposite_away, n0)
+                _store_row_products(Sums + 2 * CHUNK + BLOCK_P, state_tail, opposite_tail)
 
     store_tile(Out, b, g, t, n0, total)
+
+
+@triton.jit
+def _store_row_products(Out: Pointer, a: Block, b: Block) -> None:
+    tl.store(Out + tl.arange(0, a.shape[0]), tl.sum(a.to(tl.float32) * b, 1))

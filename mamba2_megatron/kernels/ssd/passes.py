@@ -147,7 +147,8 @@ def ssd_backward(
         x, dy, B, C, states, d_states, d_scores, steps, D, None if fused else dx, dB, dC,
         from_zero=from_zero, to_zero=d_last is None,
     )  # fmt: skip
+    tile = tiling(x, N)
     yield from step_grads(
-        dt, dt_bias, A, steps, inner_sums, edge_sums, d_dt, d_bias, dA, dD, tiling(x, N).p,
+        dt, dt_bias, A, steps, inner_sums, edge_sums, d_dt, d_bias, dA, dD, tile.p + tile.tail,
         StepRule(softplus, A_is_log, low, high),
     )  # fmt: skip

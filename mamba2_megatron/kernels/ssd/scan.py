@@ -54,7 +54,7 @@ from mamba2_megatron.kernels.ssd.segments import (
     report_segment,
 )
 from mamba2_megatron.kernels.ssd.steps import Steps
-from mamba2_megatron.kernels.ssd.tiles import BY_HEAD, CHUNK, HALF, aligned
+from mamba2_megatron.kernels.ssd.tiles import BY_HEAD, CHUNK, HALF, aligned, tiling
 
 
 def scan(
@@ -77,7 +77,8 @@ def scan(
     block_p = max(16, power_of_two(P))
     block_n = max(64, power_of_two(N))
     # A tile is a power of two wide, but products take its columns in pieces, and may stop early.
-    pieces = (64, max(16, power_of_two(P - 64))) if 64 < P <= 96 else (block_p,)
+    split = tiling(values, N)
+    pieces = (split.p, split.tail) if split.tail else (block_p,)
     turns_ahead, states_shown = (4, 2) if block_p <= 64 else (3, 1)  # as shared memory allows
 
     def tokens(t: Tensor, columns: int) -> TensorDescriptor:

@@ -45,15 +45,16 @@ def score_grads(
     tile, half, chunks = tiling(x, N), HALF.value, ceil_div(T, CHUNK_LENGTH)
     blocks = b * chunks * G
     parts = split_heads(H // G * tile.slices, 3 * blocks, 3 * MULTIPROCESSORS)
-    stages = pipeline_depth(x, 3 if tile.pieces == 1 else 2)
+    stages = pipeline_depth(x, 2 if tile.tail else 3)
     d_scores = yield Scratch(blocks, parts, CHUNK_LENGTH, CHUNK_LENGTH, dtype=x.dtype)
     inner_sums = yield Scratch(b, H, tile.slices, chunks, 3, 3, half)
     yield Launch(
         _score_grads, 3 * parts * blocks,
         tokens(x, half, tile.p), tokens(dy, half, tile.p),
+        *(tokens(t, half, tile.tail) if tile.tail else None for t in (x, dy)),
         tokens(B, half, tile.n), tokens(C, half, tile.n), matrices(d_scores, half, half),
         steps, inner_sums, H, G, chunks, parts,
-        tile.p, tile.pieces, tile.slices, tile.n_blocks, stages,
+        tile.p, tile.slices, tile.n_blocks, stages,
         maxnreg=168 if is_tuned(x) else None,  # three programs on a multiprocessor
     )  # fmt: skip
     return d_scores, inner_sums
@@ -85,9 +86,9 @@ def _exact_dot(mask: Block, values: Block) -> Block:
 
 @triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
 def _score_grads(
-    X: Tiles, Dy: Tiles, B: Tiles, C: Tiles, DScores: Tiles, steps: Steps, InnerSums: Pointer,
-    H: Int, G: Int, chunks: Int, parts: Int, BLOCK_P: tl.constexpr, PIECES: tl.constexpr,
-    SLICES: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
+    X: Tiles, Dy: Tiles, XTail: Tiles, DyTail: Tiles, B: Tiles, C: Tiles, DScores: Tiles,
+    steps: Steps, InnerSums: Pointer, H: Int, G: Int, chunks: Int, parts: Int,
+    BLOCK_P: tl.constexpr, SLICES: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     rest, tile = unravel(tl.program_id(0), 3)
     block, part = unravel(rest, parts)
@@ -111,9 +112,9 @@ def _score_grads(
         Sums = InnerSums + ((plane * chunks + here.chunk) * 3 + tile) * 3 * HALF
 
         d_bc = dot(load_tile(X, b, h, j_t, p0), load_tile(Dy, b, h, i_t, p0).T)
-        for piece in tl.static_range(1, PIECES):
-            p = p0 + piece * BLOCK_P
-            d_bc = dot(load_tile(X, b, h, j_t, p), load_tile(Dy, b, h, i_t, p).T, d_bc)
+        if XTail is not None:
+            x_tail = load_tile(XTail, b, h, j_t, BLOCK_P)
+            d_bc = dot(x_tail, load_tile(DyTail, b, h, i_t, BLOCK_P).T, d_bc)
         d_D, LogDecay = _diagonal(d_bc), steps.log_decay + at
         d_bc *= decay(tl.load(LogDecay + i_t + r)[None, :], tl.load(LogDecay + j_t + r)[:, None])
         dt = tl.load(steps.dt + at + j_t + r)[:, None]

@@ -96,7 +96,7 @@ def step_grads(
     d_bias: Tensor,
     dA: Tensor,
     dD: Tensor,
-    block_p: int,
+    slice_width: int,
     rule: StepRule,
 ) -> Launches:
     """Gather what the other stages summed for each token.
@@ -115,7 +115,7 @@ def step_grads(
         _step_grads, b * chunks * ceil_div(H, HEADS.value),
         raw, bias, A, steps.from_start, inner_sums, edge_sums, d_raw, shares, rule.low, rule.high,
         T, H, chunks, *raw.stride(), d_raw.stride(1),
-        rule.softplus, rule.A_is_log, inner_sums.shape[2], edge_sums.shape[2], block_p,
+        rule.softplus, rule.A_is_log, inner_sums.shape[2], edge_sums.shape[2], slice_width,
     )  # fmt: skip
     yield sum_shares(shares, dA, d_bias, dD)
 
@@ -199,7 +199,7 @@ def _step_grads(
     EdgeSums: Pointer, DRaw: Pointer, Shares: Pointer, low: Float, high: Float, T: Int, H: Int,
     chunks: Int, raw_b: Int, raw_t: Int, raw_h: Int, d_raw_t: Int,
     SOFTPLUS: tl.constexpr, A_IS_LOG: tl.constexpr, SLICES: tl.constexpr, STATE_TILES: tl.constexpr,
-    BLOCK_P: tl.constexpr,
+    SLICE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     b, chunk, h, t, exists = _locate(T, H, chunks)
     plane, head, q = b * H + h, h < H, tl.arange(0, CHUNK)[None, :]
@@ -218,7 +218,7 @@ def _step_grads(
     Edge = EdgeSums + (plane * STATE_TILES * chunks + chunk) * 3 * CHUNK + q
     entering = _sum_parts(Edge, chunks * 3 * CHUNK, head, STATE_TILES)
     leaving = _sum_parts(Edge + CHUNK, chunks * 3 * CHUNK, head, STATE_TILES)
-    across = _sum_parts(Edge + 2 * CHUNK, chunks * 3 * CHUNK, head & (q < BLOCK_P), STATE_TILES)
+    across = _sum_parts(Edge + 2 * CHUNK, chunks * 3 * CHUNK, head & (q < SLICE_WIDTH), STATE_TILES)
     chunk_decay = tl.load(FromStart + (plane * chunks + chunk) * CHUNK + CHUNK - 1, head, 0.0)
 
     # The decay at t scales each pair of a source j < t and a reader i >= t. Every such pair is

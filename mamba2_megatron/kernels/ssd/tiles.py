@@ -25,8 +25,8 @@ BY_HEAD = 0, 2, 1, 3  # the axes of (b, T, H, P) in the order (batch, head, time
 
 class Tiling(NamedTuple):
     p: int  # channels of a head in one tile
-    pieces: int  # tiles that a program takes together, as one slice
-    slices: int  # across a head
+    tail: int  # channels in a narrower tile that a program takes along with it, or 0
+    slices: int  # tiles across a head
     n: int  # state columns in one tile
     n_blocks: int  # tiles across the state
 
@@ -37,8 +37,8 @@ def tiling(x: Tensor, N: int, widest_n: int = 128) -> Tiling:
     P = x.shape[-1]
     p, n = max(16, min(power_of_two(P), widest[0])), max(16, min(power_of_two(N), widest[1]))
     if can_scan(x, N) and 64 < P <= 96:  # a second tile of 64 would be half empty, or more
-        return Tiling(32, 3, 1, n, 1)
-    return Tiling(p, 1, ceil_div(P, p), n, ceil_div(N, n))
+        return Tiling(p, max(16, power_of_two(P - p)), 1, n, 1)
+    return Tiling(p, 0, ceil_div(P, p), n, ceil_div(N, n))
 
 
 def can_scan(x: Tensor, N: int) -> bool:
@@ -215,7 +215,7 @@ def head_and_channel(
 @triton.jit
 def outside_if(condition: Int, BLOCK_P: tl.constexpr, SLICES: tl.constexpr) -> Int:
     """Added to a channel, this puts a tile past its tensor's edge: zeros, for no traffic."""
-    return tl.where(condition, SLICES * BLOCK_P, 0)
+    return tl.where(condition, (SLICES + 1) * BLOCK_P, 0)  # one more, for a tail
 
 
 @triton.jit
