@@ -163,8 +163,8 @@ def test_packed_documents_equal_separate_runs(backend):
 
     def separately(**inputs):
         ends = torch.tensor(lengths).cumsum(0).tolist()
-        segments = zip([0, *ends], ends, strict=False)
-        return torch.cat([oracle.ssd(**between(inputs, *span)) for span in segments], 1)
+        bounds = zip([0, *ends], ends, strict=False)
+        return torch.cat([oracle.ssd(**between(inputs, *pair)) for pair in bounds], 1)
 
     assert_matches(partial(ssd, backend=backend, seq_idx=documents(*lengths)), separately, inputs)
 

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# From a span's whole decay (b, H) and the state it builds from zero, to the state entering it.
+# From a segment's whole decay (b, H) and the state it builds from zero, to the state entering it.
 EnteringState = Callable[[Tensor, Tensor], Tensor]
 
 

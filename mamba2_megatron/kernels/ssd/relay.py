@@ -1,4 +1,4 @@
-"""How a span of a sequence gets its state from its neighbours, for context parallelism."""
+"""How a segment of a sequence gets its state from its neighbours, for context parallelism."""
 
 from typing import Any, Protocol
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 
 class StateRelay(Protocol):
-    """A span acts on the state as `leaving = decay * entering + local`.
+    """A segment acts on the state as `leaving = decay * entering + local`.
 
-    A relay receives `entering` from the span before (zeros at the first), sends `leaving` to the
-    span after, and returns `entering`. Gradients obey the same rule from the last span to the
+    A relay receives `entering` from the segment before (zeros at the first), sends `leaving` to the
+    segment after, and returns `entering`. Gradients obey the same rule from the last segment to the
     first, with `reverse` set. All are fp32: decay (b, H); the others (b, H, P, N).
     """
 
