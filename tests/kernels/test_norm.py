@@ -25,10 +25,7 @@ def test_groups_at_very_different_scales(backend, dtype, groups):
 
 
 def test_one_program_walks_many_rows(backend, monkeypatch):
-    for module in "stages", "autograd":
-        monkeypatch.setattr(
-            f"mamba2_megatron.kernels.norm.{module}.backward_programs", lambda *_: 2
-        )
+    monkeypatch.setattr("mamba2_megatron.kernels.norm.stages._backward_programs", lambda *_: 2)
     inputs = dict(x=randn(21, 1000), z=randn(21, 1000), weight=randn(1000))
     assert_matches(partial(gated_norm, backend=backend), gated_oracle, inputs)
 

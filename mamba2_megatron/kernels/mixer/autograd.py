@@ -10,7 +10,6 @@ from mamba2_megatron.kernels.conv.stages import conv_backward, conv_forward
 from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.launch import Launches, Scratch, empty, launcher
 from mamba2_megatron.kernels.norm.stages import (
-    backward_programs,
     by_rows,
     can_run_back_from_output,
     norm_backward,
@@ -18,7 +17,6 @@ from mamba2_megatron.kernels.norm.stages import (
 )
 from mamba2_megatron.kernels.ssd.passes import ssd_backward, ssd_forward, states_shape
 from mamba2_megatron.kernels.ssd.steps import StepRule, planes_size, ssd_steps
-from mamba2_megatron.kernels.sums import sum_shares
 
 
 class Mix(torch.autograd.Function):
@@ -122,12 +120,10 @@ def mix_backward(
     x, B, C = _split_convolved(convolved, H, P, G, N)
 
     dy = yield Scratch(b * T, H * P, dtype=x.dtype)
-    shares = yield Scratch(backward_programs(b * T, H * P // G, G), H * P)
     yield from norm_backward.launches(
         by_rows(out_or_y), z, norm_weight, squares, by_rows(d_out), None, None, dy, dz, None,
-        shares, [], G, eps, from_output=can_run_back_from_output(x.dtype),
+        d_norm_weight, [], G, eps, from_output=can_run_back_from_output(x.dtype),
     )  # fmt: skip
-    yield sum_shares(shares, d_norm_weight)
 
     rule = StepRule(softplus=True, A_is_log=True, low=low, high=high)
     if planes is None:

@@ -10,20 +10,16 @@ from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.launch import empty
 from mamba2_megatron.kernels.norm.stages import (
-    backward_programs,
     by_rows,
+    can_run_back_from_output,
     norm_backward,
     norm_forward,
 )
 
 
-def _weight_shares(x: Tensor, groups: int) -> Tensor:
-    return empty(x, backward_programs(len(x), x.shape[1] // groups, groups), x.shape[1])
-
-
 def _gives_back_its_input(y: Tensor, weight: Tensor | None) -> bool:
-    """fp16 lacks the range. With no weight, the input is half of a tensor that is kept anyway."""
-    return weight is not None and y.dtype != torch.float16
+    """With no weight, the input is half of a tensor that is kept anyway."""
+    return weight is not None and can_run_back_from_output(y.dtype)
 
 
 def _draft(caster: Caster | None, t: Tensor | None) -> list[Tensor]:
@@ -63,13 +59,13 @@ class Gate(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, d_squares: Tensor | None) -> tuple[Tensor | None, ...]:
         (kept, z, weight, squares), (groups, eps, from_output) = ctx.saved_tensors, ctx.settings
         dx, dz = map(new_gradient, ctx.slots_of_inputs, (kept, z))
-        shares = None if weight is None else _weight_shares(by_rows(kept), groups)
+        d_weight = None if weight is None else torch.empty_like(weight)
         d_squares = None if d_squares is None else d_squares.contiguous()
         norm_backward(
             by_rows(kept), by_rows(z), weight, squares, by_rows(dy), None, d_squares,
-            by_rows(dx), by_rows(dz), None, shares, [], groups, eps, from_output,
+            by_rows(dx), by_rows(dz), None, d_weight, [], groups, eps, from_output,
         )  # fmt: skip
-        return dx, dz, None if shares is None else shares.sum(0), None, None, None
+        return dx, dz, d_weight, None, None, None
 
 
 class AddNorm(torch.autograd.Function):
@@ -106,13 +102,11 @@ class AddNorm(torch.autograd.Function):
         eps, from_output, *dtypes = ctx.settings
         d_residual = kept.new_empty(kept.shape, dtype=dtypes[0])
         d_update = None if dtypes[1] is None else kept.new_empty(kept.shape, dtype=dtypes[1])
-        d_total, shares = (
-            None if d_total is None else by_rows(d_total),
-            _weight_shares(by_rows(kept), 1),
-        )
+        d_total = None if d_total is None else by_rows(d_total)
+        d_weight = torch.empty_like(weight)
         norm_backward(
             by_rows(kept), None, weight, squares, by_rows(dy), d_total, None,
-            by_rows(d_residual), None, d_update, shares, _draft(ctx.update_caster, d_update),
+            by_rows(d_residual), None, d_update, d_weight, _draft(ctx.update_caster, d_update),
             1, eps, from_output,
         )  # fmt: skip
-        return d_residual, d_update, shares.sum(0), None, None, None, None
+        return d_residual, d_update, d_weight, None, None, None, None

@@ -19,11 +19,13 @@ from mamba2_megatron.kernels.launch import (
     MULTIPROCESSORS,
     Launch,
     Launches,
+    Scratch,
     ceil_div,
     launcher,
     power_of_two,
 )
 from mamba2_megatron.kernels.primitives import reciprocal, sigmoid
+from mamba2_megatron.kernels.sums import sum_shares
 
 WIDEST_GROUP = 32768
 TINY = tl.constexpr(2.0**-40)
@@ -54,7 +56,7 @@ def can_run_back_from_output(dtype: torch.dtype) -> bool:
     return dtype != torch.float16  # which lacks the range
 
 
-def backward_programs(rows: int, width: int, groups: int) -> int:
+def _backward_programs(rows: int, width: int, groups: int) -> int:
     """For each group. Each one leaves a row of partial sums of the weight's gradient."""
     one_is_enough = _tile(width)[2] >= 8  # warps to keep a multiprocessor busy
     return min(rows, max(1, (MULTIPROCESSORS if one_is_enough else FULL_GRID) // groups))
@@ -111,15 +113,18 @@ def norm_backward(
     """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
-    programs = backward_programs(rows, width, groups)
+    programs = _backward_programs(rows, width, groups)
+    shares = None if d_weight is None else (yield Scratch(programs, x.shape[1]))
     row_bytes = columns * sum(t.element_size() for t in (x, z, dy, d_total) if t is not None)
     stages = 3 if row_bytes <= 48 * 1024 else 1  # while any card's shared memory holds two rows
     yield Launch(
         _backward, programs * groups,
         *strided(x), *strided(z), *strided(dy), *strided(d_total), weight, squares, d_squares,
-        *strided(dx), *strided(dz), d_update, d_weight, tuple(draft) or None, rows, programs, eps,
+        *strided(dx), *strided(dz), d_update, shares, tuple(draft) or None, rows, programs, eps,
         from_output, groups, width, tile_rows, columns, stages, num_warps=warps,
     )  # fmt: skip
+    if d_weight is not None and shares is not None:
+        yield sum_shares(shares, d_weight)
 
 
 @triton.jit
