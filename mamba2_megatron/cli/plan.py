@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
 
     arguments = settings_arguments(args)
     if config.train.phases:
-        phased = make_phased_plan(config, args.gpus, cluster, open_data=not args.no_data)
+        phased = make_phased_plan(config, args.gpus, cluster, not args.no_data, args.top)
         command = partial(command_for, arguments, config, args.gpus, cluster.gpus_per_node)
         _show(phases_report, phased, command, args)
     else:

@@ -1,7 +1,8 @@
 """The plan of a run with phases: each on the given layout, and the layouts that suit them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from mamba2_megatron.config.parallel import ParallelConfig
@@ -13,8 +14,6 @@ from mamba2_megatron.planning.plan import as_given, document_length_of, open_run
 from mamba2_megatron.planning.search import Search
 from mamba2_megatron.training.choices import RecordedRun, with_bf16_layers
 from mamba2_megatron.training.starting_point import position_of
-
-MOST_CANDIDATES = 12  # of one phase's best layouts, to be tried on all the phases
 
 
 class PhasePlan(NamedTuple):
@@ -49,8 +48,10 @@ class PhasedPlan:
         return next((f"train.phases, in {p.stretch.phase}: {p.problem}" for p in found), None)
 
 
-def make_phased_plan(config: Config, gpus: int, cluster: Cluster, open_data: bool) -> PhasedPlan:
-    """A mistake that no layout could mend raises a `UserError`. Nothing is written."""
+def make_phased_plan(
+    config: Config, gpus: int, cluster: Cluster, open_data: bool, top: int
+) -> PhasedPlan:
+    """With up to `top` layouts. A mistake that no layout could mend raises a `UserError`."""
     check_phases(config)
     config = config.for_device("cuda")
     run = open_run(config) if open_data else None
@@ -68,31 +69,18 @@ def make_phased_plan(config: Config, gpus: int, cluster: Cluster, open_data: boo
         phases.append(PhasePlan(stretch, steps, run.epochs[index] if run else None, given, problem))
 
     ahead = [(plan, search) for plan, search in zip(phases, searches, strict=True) if plan.steps]
-    layouts = [
-        found
-        for layout in _candidates(ahead)
-        if (found := _on_layout(config, layout, gpus, cluster, ahead))
-    ]
-    layouts.sort(key=lambda layout: layout.hours)
+    tried = (_on_layout(config, layout, gpus, cluster, ahead) for layout in _candidates(ahead))
+    layouts = sorted(islice(filter(None, tried), top), key=lambda layout: layout.hours)
     return PhasedPlan(config, gpus, cluster, start.step, phases, layouts)
 
 
-def _candidates(ahead: Sequence[tuple[PhasePlan, Search]]) -> Iterator[ParallelConfig]:
-    """The best of the phase with the most tokens, the longest rows, and the smallest batch."""
+def _candidates(ahead: Sequence[tuple[PhasePlan, Search]]) -> list[ParallelConfig]:
+    """The layouts of the phase that has the most tokens left, best first."""
     if not ahead or ahead[0][1].without_cost():
-        return
-    configs = [plan.stretch.phase.config for plan, _ in ahead]
-    demands = (
-        [plan.steps * c.tokens_per_step for (plan, _), c in zip(ahead, configs, strict=True)],
-        [config.data.seq_len for config in configs],
-        [-config.train.global_batch for config in configs],
-    )
-    seen = []
-    for index in sorted({demand.index(max(demand)) for demand in demands}):
-        for estimate in ahead[index][1].best_layouts()[:MOST_CANDIDATES]:
-            if (layout := replace(estimate.work.layout, keep_gathered=None)) not in seen:
-                seen.append(layout)
-                yield layout
+        return []
+    tokens = [plan.steps * plan.stretch.phase.config.tokens_per_step for plan, _ in ahead]
+    _, search = ahead[tokens.index(max(tokens))]
+    return [replace(found.work.layout, keep_gathered=None) for found in search.best_layouts()]
 
 
 def _on_layout(
