@@ -16,6 +16,7 @@ from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.runtime.device import has_fp8
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
+from mamba2_megatron.runtime.threads import using_share_of_cores
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.data_order import require_same_data
 from mamba2_megatron.training.determinism import make_deterministic, restoring_determinism
@@ -41,7 +42,7 @@ def train(
 ) -> Exit:
     """Train or resume. `config` has passed `check_launch`."""
     with (
-        ExitStack() as lock,
+        ExitStack() as held,
         DistributedRuntime(launch, config.guard) as runtime,
         explained(config, runtime),
         restoring_determinism(),
@@ -49,7 +50,9 @@ def train(
         warn_of_untested_torch(torch.__version__, runtime.device.type)  # only rank 0 logs warnings
         with runtime.same_on_every_node():
             _require_libraries(config, runtime.device)
-        run_id = lock.enter_context(claim(config)) if runtime.rank == 0 else ""
+        if config.parallel.offload_optimizer and runtime.device.type == "cuda":
+            held.enter_context(using_share_of_cores())
+        run_id = held.enter_context(claim(config)) if runtime.rank == 0 else ""
         try:
             status = _train(config, runtime, run_id, stop, open_initial)
         except (OSError, UserError):
@@ -133,11 +136,6 @@ def _train_phase(
 def _require_libraries(config: Config, device: torch.device) -> None:
     if config.parallel.engine == "deepspeed":
         import_deepspeed(device)
-    if config.parallel.offload_optimizer and torch.get_num_threads() == 1 and device.type == "cuda":
-        logger.warning(
-            "The offloaded optimizer has one CPU thread, which is torchrun's default. Set "
-            "OMP_NUM_THREADS to the cores that each rank may use."
-        )
     check_optimizer(config, device)
 
 
