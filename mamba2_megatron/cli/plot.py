@@ -11,6 +11,7 @@ import logging
 from importlib.util import find_spec
 from pathlib import Path
 
+from mamba2_megatron.disk import is_url
 from mamba2_megatron.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if is_url(args.output):
+        raise UserError(f"--output {args.output} is a URL. Write to a local file, and upload that.")
     output = args.output.expanduser()
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output {output} must end in .png, .svg or .pdf.")

@@ -1,7 +1,6 @@
 """From Hydra overrides and YAML files to a `Config`."""
 
 import logging
-import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -37,6 +36,7 @@ from mamba2_megatron.config.origins import Origin
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.config.training import DEFAULT_OPTIMIZER, PHASE_SETTINGS, PhaseConfig
 from mamba2_megatron.config.unused import check_unused
+from mamba2_megatron.disk import is_url
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.plugins import provided
 
@@ -193,7 +193,7 @@ def _adopt(config: Config, architecture: ModelConfig, origins: list[Origin]) -> 
 
 
 def _run_folder(given: str) -> str:
-    if re.match(r"[A-Za-z][\w+.-]*://", given):
+    if is_url(given):
         raise UserError(
             f"run.dir={given} is a URL. Give a folder on a file system that every node mounts, and "
             "copy checkpoints from there."

@@ -36,6 +36,7 @@ from mamba2_megatron.errors import UserError
         ("run.dir=runs/${now:%H}", "must not depend on the clock"),
         ("files", "KEY=VALUE"),
         ("run.dir=s3://bucket/run", "run.dir=s3://bucket/run is a URL"),
+        ("run.dir=s3:/bucket/run", "is a URL"),
         ("run.allow_changes=[optim.rl]", "names optim.rl. There is no setting optim.rl. Did you"),
         ("run.profile_steps=[0,1]", "steps count from 1"),
         ("experiment=[pile_130m,pile_370m]", "name one file"),

@@ -14,6 +14,7 @@ from mamba2_megatron.data.builtin import builtin_corpora
 from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.errors import UserError
 from tests.data.helpers import jsonl, load, megatron, prepare, write, write_with_megatron
+from tests.data.tokenizers import save_tokenizer
 
 
 def counting(prefix, first, count):
@@ -225,3 +226,13 @@ assert not {"megatron", "datasets", "pyarrow", "transformers", "huggingface_hub"
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     data = load([])
     assert output.strip() == f"{data.identity()} {data.read(range(4)).tokens.tolist()}"
+
+
+def test_sources_with_different_start_tokens_are_refused(tmp_path, no_processes):
+    prefixes = []
+    for name, around in ("with", "<s> $A"), ("without", "$A"):
+        tokenizer = save_tokenizer(tmp_path / f"{name}-start", around=around)
+        text = write(tmp_path / f"{name}.jsonl", jsonl([name] * 9))
+        prefixes.append(str(prepare(tmp_path / name, text, "--tokenizer", tokenizer)))
+    with pytest.raises(UserError, match="different start tokens"):
+        TrainingData(DataConfig(train=prefixes, seq_len=4), 0, 1024)

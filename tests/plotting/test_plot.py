@@ -123,6 +123,7 @@ def test_names_and_the_title_stay_text(tmp_path, capsys, monkeypatch):
         ({}, ["b"], "b does not exist"),
         ({}, ["a/metrics.jsonl"], "is a file. Name run folders"),
         ({}, ["a", "--output", "a/metrics.jsonl"], "must end in .png"),
+        ({}, ["a", "--output", "s3://bucket/a.png"], "is a URL"),
         ({"run.json": '{"format_version": 99, "id": "0"}'}, ["a"], "Upgrade"),
         ({"metrics.jsonl": ""}, ["a"], "None of these runs has taken a step"),
         ({"metrics.jsonl": "\nstep,loss\n"}, ["a"], "Line 2 of"),
