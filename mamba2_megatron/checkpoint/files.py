@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict
 
+from mamba2_megatron.checkpoint.open_folder import OpenFolder
 from mamba2_megatron.disk import sync
 
 
@@ -34,13 +35,15 @@ def replace_file(path: Path, content: bytes) -> None:
     sync(path.parent)
 
 
-def find_fault(folder: Path, name: str, record: FileRecord) -> str | None:
+def find_fault(folder: Path | OpenFolder, name: str, record: FileRecord) -> str | None:
     """How a file differs from its record, if it does."""
     try:
-        with (folder / name).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        files = folder if isinstance(folder, OpenFolder) else OpenFolder(folder)
+        with files.descriptor(name) as descriptor, open(descriptor, "rb", closefd=False) as file:
+            size = os.fstat(descriptor).st_size
             if size != record["bytes"]:
                 return f"{name} has {size:,} bytes instead of {record['bytes']:,}"
+            file.seek(0)
             if hashlib.file_digest(file, "sha256").hexdigest() != record["sha256"]:
                 return f"{name} does not match its checksum"
     except FileNotFoundError:

@@ -1,5 +1,6 @@
 """What checkpoints need to know of the processes that save and load them together."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 
@@ -10,6 +11,9 @@ class RankGroup(Protocol):
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every rank's JSON-able value, by rank. Safe to call beside training, from a thread."""
 
+    def decide(self, topic: str, value: Any, judge: Callable[[list[Any]], Any]) -> Any:
+        """Rank 0 calls its `judge` on what `gather` would return, and all get only the answer."""
+
 
 class _Alone:
     rank = 0
@@ -17,6 +21,9 @@ class _Alone:
 
     def gather(self, topic: str, value: Any) -> list[Any]:
         return [value]
+
+    def decide(self, topic: str, value: Any, judge: Callable[[list[Any]], Any]) -> Any:
+        return judge([value])
 
 
 ALONE: RankGroup = _Alone()

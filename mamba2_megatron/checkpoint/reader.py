@@ -1,7 +1,8 @@
 """Finding a checkpoint that can be trusted, and reading from it."""
 
+import hashlib
+import json
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from mamba2_megatron.checkpoint.files import find_fault
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
-from mamba2_megatron.checkpoint.holding import Hold
+from mamba2_megatron.checkpoint.holding import hold_against_retention
+from mamba2_megatron.checkpoint.index import INDEX, Index
 from mamba2_megatron.checkpoint.manifest import MANIFEST_SUM, DamagedCheckpoint, Manifest
+from mamba2_megatron.checkpoint.open_folder import OpenFolder
 from mamba2_megatron.checkpoint.rank_group import ALONE, RankGroup
-from mamba2_megatron.checkpoint.shards import ShardedTensors
+from mamba2_megatron.checkpoint.shards import ShardedTensors, shard_number
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import Result, TransientError, UserError, with_retries
 
@@ -30,10 +33,13 @@ class Checkpoint:
 
     def __init__(self, path: Path, *, hold: bool = False) -> None:
         self.path = path
-        self._hold = Hold(path) if hold else None
+        try:
+            self._folder = OpenFolder(path)
+        except FileNotFoundError:
+            raise DamagedCheckpoint(path, "its folder is missing") from None
+        if hold:
+            hold_against_retention(self._folder)
         self.manifest = Manifest.read(path)
-        if self._hold:
-            self._hold.keep_open(self._names("model-"))
 
     @property
     def model_config(self) -> ModelConfig:
@@ -46,11 +52,11 @@ class Checkpoint:
 
     @cached_property
     def weights(self) -> ShardedTensors:
-        return ShardedTensors(self._paths("model-"))
+        return self._tensors("model")
 
     @cached_property
     def moments(self) -> ShardedTensors:
-        return ShardedTensors(self._paths("optimizer-"))
+        return self._tensors("optimizer")
 
     def as_parent(self) -> dict[str, Any]:
         """What a branch or a merge records of this checkpoint."""
@@ -63,21 +69,37 @@ class Checkpoint:
         return self.weights.read(name)
 
     def verify(self, share: int = 0, shares: int = 1, *, with_optimizer: bool = True) -> None:
-        """Check every byte of the files, or of one share of them."""
+        """Check every byte of the files, or of one share of them.
+
+        Share r has the shards that rank r wrote, as on the same layout it loads from those. Every
+        share has the index.
+        """
         files = self.manifest.files
-        names = [name for name in files if with_optimizer or not name.startswith("optimizer-")]
-        names = sorted(names)[share::shares]
+        names = [
+            name
+            for name in sorted(files)
+            if (with_optimizer or not name.startswith("optimizer-"))
+            and (name == INDEX or (shard_number(name) or 0) % shares == share)
+        ]
         with ThreadPoolExecutor(4) as pool:
-            for fault in pool.map(lambda name: find_fault(self.path, name, files[name]), names):
+            for fault in pool.map(lambda name: find_fault(self._folder, name, files[name]), names):
                 if fault:
                     raise DamagedCheckpoint(self.path, fault)
+
+    @property
+    def digest_of_files(self) -> str:
+        return hashlib.sha256(json.dumps(self.manifest.files).encode()).hexdigest()
 
     def _names(self, prefix: str) -> list[str]:
         return [name for name in self.manifest.files if name.startswith(prefix)]
 
-    def _paths(self, prefix: str) -> list[os.PathLike[str]]:
-        names = self._names(prefix)
-        return [self._hold.file(name) if self._hold else self.path / name for name in names]
+    def _tensors(self, group: str) -> ShardedTensors:
+        index = None
+        if record := self.manifest.files.get(INDEX):
+            groups = json.loads(self._folder.read(INDEX, 0, record["bytes"]))
+            index = Index.from_json(groups[group]) if group in groups else None
+        paths = [self.path / name for name in self._names(f"{group}-")]
+        return ShardedTensors(paths, index, self._folder)
 
 
 def open_checkpoint(
@@ -117,8 +139,8 @@ def _from_candidates(
     """A live run may replace the checkpoints just after they were listed. Then this lists again."""
 
     def listing() -> list[Path]:  # rank 0's, so that all ranks choose from the same
-        names = ranks.gather("candidates", [str(path) for path in _candidates(source)])[0]
-        return [Path(name) for name in names]
+        own = [str(path) for path in _candidates(source)] if ranks.rank == 0 else None
+        return [Path(name) for name in ranks.gather("candidates", own)[0]]
 
     paths = listing()
     while True:
@@ -154,7 +176,14 @@ def first_good(
             checkpoint = with_retries(partial(verified, path, share), f"read {path}")
         except DamagedCheckpoint as error:
             damage = str(error)
-        return checkpoint, ranks.gather("verify", damage)
+        answers = ranks.gather("verify", [damage, checkpoint and checkpoint.digest_of_files])
+        # Or each rank would have verified its share of other files than the rest go on to load.
+        if len({digest for _, digest in answers if digest}) > 1:
+            raise TransientError(
+                f"The ranks see different checkpoints at {path}. Nothing was changed. If it was "
+                "not replaced just now, look for a fault in the file system."
+            )
+        return checkpoint, [damage for damage, _ in answers]
 
     faults: list[str] = []
     for path in paths:

@@ -16,7 +16,7 @@ REMOVAL_NOTE = "REMOVED.txt"
 NOTE_TEXT = b"This checkpoint expired (checkpoint.keep). Only files that others put here remain.\n"
 
 # What a save writes before there is a manifest to list it.
-UNLISTED_FILES = re.compile(r"(model|optimizer)-\d+\.safetensors|tokenizer/.*")
+UNLISTED_FILES = re.compile(r"(model|optimizer)-\d+\.safetensors|index\.json|tokenizer/.*")
 
 
 def remove_checkpoint(path: Path) -> bool:

@@ -6,18 +6,22 @@ overlap it, which is all that a change of layout needs.
 
 import json
 import math
-import os
+import re
 import struct
-from collections.abc import Iterable, Mapping
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from mamba2_megatron.checkpoint.files import FileRecord, write_file
+from mamba2_megatron.checkpoint.index import Index, Overlap, Shape, Tile
+from mamba2_megatron.checkpoint.open_folder import OpenFolder
+from mamba2_megatron.checkpoint.tensor_file import StoredTensor, read_header
 from mamba2_megatron.errors import UserError
 
 
@@ -33,13 +37,6 @@ class Box:
     def all_of(cls, shape: Iterable[int]) -> Self:
         whole = tuple(shape)
         return cls(whole, (0,) * len(whole), whole)
-
-    def overlap(self, other: "Box") -> "Box":
-        start = tuple(map(max, self.offset, other.offset))
-        stop = map(min, self._stop(), other._stop())
-        return Box(
-            self.whole, start, tuple(max(0, b - a) for a, b in zip(start, stop, strict=True))
-        )
 
     def within(self, outer: "Box | None" = None) -> tuple[slice, ...]:
         """The index of this box in a tensor that holds `outer`, or by default the whole."""
@@ -90,43 +87,101 @@ def write_shard(path: Path, pieces: Mapping[str, Piece]) -> FileRecord:
     return write_file(path, [struct.pack("<Q", len(text)), text, *tensors])
 
 
-class ShardedTensors:
-    """The tensors that a set of shard files holds between them. Only headers are read at first."""
+def shard_name(group: str, number: int) -> str:
+    return f"{group}-{number:05d}.safetensors"
 
-    def __init__(self, paths: Iterable[os.PathLike[str]]) -> None:
-        self._boxes: dict[str, list[tuple[os.PathLike[str], Box]]] = {}
-        for path in paths:
-            with safe_open(os.fspath(path), "pt") as file:
-                for name, place in json.loads(file.metadata()["boxes"]).items():
-                    shape = tuple(file.get_slice(name).get_shape())
-                    box = Box(tuple(place["whole"]), tuple(place["offset"]), shape)
-                    self._boxes.setdefault(name, []).append((path, box))
-        self.shapes = {name: boxes[0][1].whole for name, boxes in self._boxes.items()}
+
+def shard_number(name: str) -> int | None:
+    """None for a checkpoint's other files."""
+    match = re.fullmatch(r"(?:model|optimizer)-(\d+)\.safetensors", name)
+    return int(match[1]) if match else None
+
+
+class StoredTensors(Protocol):
+    """Tensors on disk, of which a rank can take its pieces alone."""
+
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        """Overwrite each piece with the stored values."""
+
+
+def require_shape(name: str, piece: Piece, stored: Shape | None) -> None:
+    if stored != piece.box.whole:
+        raise UserError(
+            f"The model needs {name} with shape {piece.box.whole}, and the checkpoint has "
+            f"{'none' if stored is None else stored}. Use the checkpoint's model settings."
+        )
+
+
+class ShardedTensors:
+    """The tensors that some shard files of one folder hold between them. Any thread may read.
+
+    With an `index`, a shard is opened only when a piece needs it. Without, all are opened now, to
+    make one from their headers. `folder` is theirs, if it is open already.
+    """
+
+    def __init__(
+        self, paths: Iterable[Path], index: Index | None = None, folder: OpenFolder | None = None
+    ) -> None:
+        self._files: dict[int, tuple[OpenFolder, str]] = {}
+        for place, path in enumerate(paths):
+            folder = folder or OpenFolder(path.parent)
+            number = shard_number(path.name)
+            self._files[place if number is None else number] = folder, path.name
+        self._starts: dict[int, dict[str, int]] = {}  # the byte, by shard and by tensor
+        self._reading_header = threading.Lock()
+        self.index = index or Index.of_tiles(self._every_tile())
+        self.shapes = {name: self.index.tiling_of(name).whole for name in self.index.tensors}
 
     def read(self, name: str) -> Tensor:
         """One whole tensor, on the CPU."""
-        piece = Piece.of(torch.empty(self.shapes[name], dtype=torch.float32))
+        piece = Piece.of(torch.empty(self.shapes[name], dtype=torch.float32, device="cpu"))
         self.fill({name: piece})
         return piece.values
 
     def fill(self, pieces: Mapping[str, Piece]) -> None:
-        """Overwrite each piece with the stored values, reading only the bytes that it needs."""
-        reads: dict[os.PathLike[str], list[tuple[str, Box, Box]]] = {}
+        """Overwrite each piece with the stored values, reading only the rows that it needs."""
+        reads: dict[int, list[tuple[str, Overlap]]] = {}
         for name, piece in pieces.items():
-            if self.shapes.get(name) != piece.box.whole:
-                raise UserError(
-                    f"The model needs {name} with shape {piece.box.whole}, and the checkpoint has "
-                    f"{self.shapes.get(name, 'none')}. Use the checkpoint's model settings."
-                )
-            found = 0
-            for path, stored in self._boxes[name]:
-                if (shared := stored.overlap(piece.box)).numel():
-                    reads.setdefault(path, []).append((name, stored, shared))
-                    found += shared.numel()
-            if found != piece.box.numel():
+            require_shape(name, piece, self.shapes.get(name))
+            overlaps = self.index.tiling_of(name).overlaps(piece.box.offset, piece.box.shape)
+            if sum(math.prod(overlap.shape) for overlap in overlaps) != piece.box.numel():
                 raise UserError(f"The checkpoint's shards do not hold each value of {name} once.")
-        for path, parts in reads.items():
-            with safe_open(os.fspath(path), "pt") as file:
-                for name, stored, shared in parts:
-                    target = pieces[name].values[shared.within(pieces[name].box)]
-                    target.copy_(file.get_slice(name)[shared.within(stored)])
+            for overlap in overlaps:
+                reads.setdefault(overlap.tile.shard, []).append((name, overlap))
+        for shard, parts in reads.items():
+            starts = self._starts_in(shard)
+            for name, (tile, in_tile, in_box, shape) in parts:
+                if name not in starts:
+                    raise UserError(f"The checkpoint's index is wrong about the shards of {name}.")
+                spans = (slice(at, at + size) for at, size in zip(in_box, shape, strict=True))
+                stored = StoredTensor(*self._files[shard], starts[name], torch.float32, tile.shape)
+                stored.read_into(in_tile, pieces[name].values[tuple(spans)])
+
+    def _starts_in(self, shard: int) -> dict[str, int]:
+        """Of those tensors on which the shard's header agrees with the index."""
+        with self._reading_header:
+            if shard not in self._starts:
+                tensors = self._read_header(shard) if shard in self._files else []
+                self._starts[shard] = {
+                    name: start
+                    for name, _, tile, start in tensors
+                    if name in self.shapes
+                    and self.index.tiling_of(name).by_shard.get(shard) == tile
+                }
+            return self._starts[shard]
+
+    def _every_tile(self) -> Iterator[tuple[str, Shape, Tile]]:
+        for shard in self._files:
+            starts = self._starts[shard] = {}
+            for name, whole, tile, start in self._read_header(shard):
+                starts[name] = start
+                yield name, whole, tile
+
+    def _read_header(self, shard: int) -> Iterator[tuple[str, Shape, Tile, int]]:
+        """Each tensor's name, whole shape, tile and first byte."""
+        header, data_start = read_header(*self._files[shard])
+        for name, place in json.loads(header["__metadata__"]["boxes"]).items():
+            entry = header[name]
+            tile = Tile(shard, tuple(place["offset"]), tuple(entry["shape"]))
+            start = data_start + entry["data_offsets"][0]
+            yield sys.intern(name), tuple(place["whole"]), tile, start  # one string for all shards

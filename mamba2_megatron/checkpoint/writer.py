@@ -13,13 +13,14 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from mamba2_megatron.checkpoint.files import FileRecord, find_fault, write_file
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
+from mamba2_megatron.checkpoint.index import INDEX, encode_index
 from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.rank_group import RankGroup
-from mamba2_megatron.checkpoint.shards import Box, Piece, write_shard
+from mamba2_megatron.checkpoint.shards import Box, Piece, shard_name, write_shard
+from mamba2_megatron.checkpoint.sharing import share_to_write
 from mamba2_megatron.config.training import CheckpointConfig
 from mamba2_megatron.disk import sync
 from mamba2_megatron.errors import NO_SPACE, TransientError, UserError, with_retries
@@ -48,13 +49,16 @@ class CheckpointWriter:
         self._folder = folder
         self._config = config
         self._ranks = ranks
-        self._extras = extras
         self._has_saved = False
-        # Allocated now: pinning is slow, and a shortage of memory should not wait for a save.
-        self._staged = {
-            group: {name: _host_buffer(box) for name, box in _share_to_write(pieces, ranks)}
-            for group, pieces in like.items()
-        }
+        self._staged: dict[str, dict[str, Piece]] = {}
+        indexes = {}
+        for group, pieces in like.items():
+            boxes, index = share_to_write({name: piece.box for name, piece in pieces}, ranks)
+            # Allocated now: pinning is slow, and a shortage of memory should not wait for a save.
+            self._staged[group] = {name: _host_buffer(box) for name, box in boxes.items()}
+            if index:
+                indexes[group] = index
+        self._extras = {**extras, INDEX: encode_index(indexes)}  # which only rank 0 writes
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
 
@@ -109,16 +113,21 @@ class CheckpointWriter:
             self._folder.prune(self._config)
 
     def _on_every_rank(self, step: int, action: Callable[[], Any]) -> list[Any]:
-        """Each rank's result. If the disk fails for one rank, the save fails for all."""
+        """On rank 0, each rank's result. If the disk fails for one rank, the save fails for all."""
         result, failure = None, None
         try:
             result = with_retries(action, "write the files")
         except (OSError, TransientError, UserError) as error:
             failure = _describe(error)
-        outcomes = self._ranks.gather("save", [result, failure])
-        failures = {rank: failure for rank, (_, failure) in enumerate(outcomes) if failure}
+        results: list[Any] = []
+
+        def keep_results(outcomes: list[Any]) -> list[Any]:
+            results.extend(result for result, _ in outcomes)
+            return [[rank, failure] for rank, (_, failure) in enumerate(outcomes) if failure]
+
+        failures = dict(self._ranks.decide("save", [result, failure], keep_results))
         if not failures:
-            return [result for result, _ in outcomes]
+            return results
 
         if self._ranks.rank == 0:
             shutil.rmtree(self._folder.draft_of_step(step), ignore_errors=True)
@@ -141,7 +150,7 @@ class CheckpointWriter:
         files = {}
         for group, pieces in self._staged.items():
             if pieces:
-                name = f"{group}-{self._ranks.rank:05d}.safetensors"
+                name = shard_name(group, self._ranks.rank)
                 files[name] = write_shard(draft / name, pieces)
         if self._ranks.rank == 0:
             for name, content in self._extras.items():
@@ -186,23 +195,6 @@ def _forget_crashes() -> None:
     if path := os.environ.get("M2M_CRASH_COUNT_FILE"):
         with suppress(OSError):
             Path(path).unlink()
-
-
-def _share_to_write(pieces: Iterable[tuple[str, Piece]], ranks: RankGroup) -> list[tuple[str, Box]]:
-    """The pieces that this rank writes. Ranks that hold the same box take turns."""
-    held = [(name, piece.box) for name, piece in pieces if piece.box.numel()]
-    by_rank: list[Any] = [held] * ranks.size
-    if ranks.size > 1:
-        dist.all_gather_object(by_rank, held)
-    holders: dict[tuple[str, Box], list[int]] = {}
-    for rank, keys in enumerate(by_rank):
-        for key in keys:
-            holders.setdefault(key, []).append(rank)
-    return [
-        key
-        for turn, (key, holding) in enumerate(holders.items())
-        if holding[turn % len(holding)] == ranks.rank
-    ]
 
 
 def _host_buffer(box: Box) -> Piece:

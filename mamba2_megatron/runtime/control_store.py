@@ -4,8 +4,12 @@ import json
 import math
 import os
 import time
+import zlib
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
+from operator import itemgetter
 from typing import Any
 
 from torch.distributed import Store, TCPStore
@@ -31,18 +35,15 @@ class ControlStore:
 
     def gather(self, topic: str, value: Any, timeout: float = math.inf) -> dict[int, Any]:
         """The JSON-able values of the ranks that answer in time. One thread uses each topic."""
-        store = self._client
-        self._rounds[topic] += 1
-        turn = self._rounds[topic]
-        store.set(f"{topic}/{turn}/{self.rank}", json.dumps(value))
-        store.add(f"{topic}/{turn}", 1)
-        ranks = list(range(self.size))
-        if self._wait_for_all(f"{topic}/{turn}", timeout):
-            store.delete_key(f"{topic}/{turn - 1}/{self.rank}")  # all have read it by now
-        else:
-            ranks = [rank for rank in ranks if store.check([f"{topic}/{turn}/{rank}"])]
-        values = store.multi_get([f"{topic}/{turn}/{rank}" for rank in ranks])
-        return dict(zip(ranks, map(json.loads, values), strict=True))
+        key = self._post(topic, value)
+        try:
+            return dict(enumerate(self._answer(key, list, timeout)))
+        except TimeoutError:
+            return self._posted(key)
+
+    def decide(self, topic: str, value: Any, judge: Callable[[list[Any]], Any]) -> Any:
+        """Rank 0 calls its `judge` on every rank's value, and all get only the JSON-able answer."""
+        return self._answer(self._post(topic, value), judge, math.inf)
 
     def post_failure(self, status: int) -> tuple[int, int]:
         """The rank and exit status of the job's first failure, which may be this one."""
@@ -56,16 +57,48 @@ class ControlStore:
     def leave(self, timeout: float) -> None:
         self._client.add("left", 1)
         if self.rank == 0:
-            self._wait_for_all("left", timeout)
+            with suppress(TimeoutError):
+                self._wait_for_all("left", timeout)
 
-    def _wait_for_all(self, counter: str, timeout: float) -> bool:
-        start = time.monotonic()
-        while self._client.add(counter, 0) < self.size:
-            waited = time.monotonic() - start
-            if waited > timeout:
-                return False
-            time.sleep(min(0.5, 0.002 + waited / 10))
-        return True
+    def _post(self, topic: str, value: Any) -> tuple[str, int]:
+        """Add this rank's value to the topic's next round, and return that."""
+        self._rounds[topic] += 1
+        turn = self._rounds[topic]
+        self._client.append(f"{topic}/{turn}/values", json.dumps([self.rank, value]) + "\n")
+        self._client.add(f"{topic}/{turn}/count", 1)
+        return topic, turn
+
+    def _posted(self, key: tuple[str, int]) -> dict[int, Any]:
+        topic, turn = key
+        lines = self._client.get(f"{topic}/{turn}/values").splitlines()
+        return dict(sorted(map(json.loads, lines), key=itemgetter(0)))
+
+    def _answer(
+        self, key: tuple[str, int], judge: Callable[[list[Any]], Any], timeout: float
+    ) -> Any:
+        """Only rank 0 reads the values. What it sends is compressed, as most ranks say the same."""
+        topic, turn = key
+        answer = f"{topic}/{turn}/answer"
+        if self.rank == 0:
+            self._wait_for_all(f"{topic}/{turn}/count", timeout)
+            for part in ("values", "count", "answer"):  # all have finished the last round by now
+                self._client.delete_key(f"{topic}/{turn - 1}/{part}")
+            text = json.dumps(judge(list(self._posted(key).values())))
+            self._client.set(answer, zlib.compress(text.encode()))  # type: ignore[arg-type]
+        _wait_until(lambda: self._client.check([answer]), timeout)
+        return json.loads(zlib.decompress(self._client.get(answer)))
+
+    def _wait_for_all(self, counter: str, timeout: float) -> None:
+        _wait_until(lambda: self._client.add(counter, 0) >= self.size, timeout)
+
+
+def _wait_until(condition: Callable[[], bool], timeout: float) -> None:
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise TimeoutError
+        time.sleep(min(0.5, 0.002 + waited / 10))
 
 
 def _connect(rank: int, timeout: timedelta) -> Store:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
@@ -82,6 +82,10 @@ class DistributedRuntime:
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every rank's JSON-able value, by rank. Safe to call beside training, from a thread."""
         return list(self._store.gather(topic, value).values()) if self._store else [value]
+
+    def decide(self, topic: str, value: Any, judge: Callable[[list[Any]], Any]) -> Any:
+        """Rank 0 calls its `judge` on what `gather` would return, and all get only the answer."""
+        return self._store.decide(topic, value, judge) if self._store else judge([value])
 
     def any(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on some rank. Cheap enough for every step."""
