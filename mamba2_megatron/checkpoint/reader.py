@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from mamba2_megatron.checkpoint.index import INDEX, Index
 from mamba2_megatron.checkpoint.manifest import MANIFEST_SUM, DamagedCheckpoint, Manifest
 from mamba2_megatron.checkpoint.open_folder import OpenFolder
 from mamba2_megatron.checkpoint.rank_group import ALONE, RankGroup
-from mamba2_megatron.checkpoint.shards import ShardedTensors, shard_number
+from mamba2_megatron.checkpoint.shards import Piece, ShardedTensors, shard_number
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import Result, TransientError, UserError, with_retries
 
@@ -67,6 +67,10 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         """One whole weight, in fp32 on the CPU. `weights.shapes` lists them."""
         return self.weights.read(name)
+
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        """Overwrite each piece of a weight, opening only the files that hold it."""
+        self.weights.fill(pieces)
 
     def verify(self, share: int = 0, shares: int = 1, *, with_optimizer: bool = True) -> None:
         """Check every byte of the files, or of one share of them.

@@ -13,16 +13,17 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from mamba2_megatron.checkpoint.files import FileRecord, write_file
-from mamba2_megatron.checkpoint.index import Index, Overlap, Shape, Tile
+from mamba2_megatron.checkpoint.index import INDEX, Index, Overlap, Shape, Tile, encode_index
 from mamba2_megatron.checkpoint.open_folder import OpenFolder
 from mamba2_megatron.checkpoint.tensor_file import StoredTensor, read_header
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.torch_internals import is_strided_shard
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,24 @@ class Piece:
         """A view of this rank's part of a plain tensor or a DTensor."""
         if not hasattr(tensor, "to_local"):
             return cls(Box.all_of(tensor.shape), tensor.detach())
-        [chunk] = tensor.__create_chunk_list__()  # type: ignore[attr-defined]
-        values = tensor.to_local().detach()
-        return cls(Box(tuple(tensor.shape), tuple(chunk.offsets), tuple(values.shape)), values)
+        piece = cls(_box_of(tensor), tensor.to_local().detach())
+        assert piece.box.shape == piece.values.shape
+        return piece
+
+
+def _box_of(dtensor: Any) -> Box:
+    """torch's own answer is private, and cuts a tensor of indices into a part for every rank."""
+    mesh, whole = dtensor.device_mesh, tuple(dtensor.shape)
+    offset, shape = [0] * len(whole), list(whole)
+    cuts = zip(dtensor.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+    for placement, rank, ranks in sorted(cuts, key=lambda cut: is_strided_shard(cut[0])):
+        if not placement.is_replicate():
+            size = shape[placement.dim]
+            each = -(-size // ranks)
+            start = min(rank * each, size)
+            offset[placement.dim] += start
+            shape[placement.dim] = min(each, size - start)
+    return Box(whole, tuple(offset), tuple(shape))
 
 
 def write_shard(path: Path, pieces: Mapping[str, Piece]) -> FileRecord:
@@ -185,3 +201,9 @@ class ShardedTensors:
             tile = Tile(shard, tuple(place["offset"]), tuple(entry["shape"]))
             start = data_start + entry["data_offsets"][0]
             yield sys.intern(name), tuple(place["whole"]), tile, start  # one string for all shards
+
+
+def write_index(folder: Path, files: Iterable[str]) -> FileRecord:
+    """For a checkpoint of weights alone, once one process has written its other `files`."""
+    shards = [folder / name for name in files if shard_number(name) is not None]
+    return write_file(folder / INDEX, [encode_index({"model": ShardedTensors(shards).index})])

@@ -18,10 +18,12 @@ from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.formats.fillers import Fitted
 from mamba2_megatron.interop.load import empty_model
 from mamba2_megatron.interop.pretrained import Pretrained
-from mamba2_megatron.interop.weight_files import list_tensors
+from mamba2_megatron.interop.weight_files import PICKLE, list_tensors
 from mamba2_megatron.model.block import Hidden
+from mamba2_megatron.model.init import assemble
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.model.size import param_specs
+from mamba2_megatron.parallel.param_spec import ParamSpec
 
 Read = Callable[[str], Tensor]
 # More than three of our chunks, so that a lost state or a lost attention window shows.
@@ -47,12 +49,13 @@ def require_transformers(least: str) -> None:
 def check_round_trip(folder: Path, config: ModelConfig, read: Read) -> None:
     """The files must import as the same architecture and the same bits."""
     names = [part.name for part in param_specs(config)]
-    # Opening it anew lets go of the part of a pickle that has been read.
-    for start in range(0, len(names), 64):
+    # A pickle is mapped, and only opening it anew lets go of the part that has been read.
+    at_once = max(64, len(names) // 16) if (folder / PICKLE).exists() else len(names)
+    for start in range(0, len(names), at_once):
         written = Pretrained(folder)
         if written.model_config != config:
             raise ExportDiffers(f"it reads back as {written.model_config}")
-        for name in names[start : start + 64]:
+        for name in names[start : start + at_once]:
             if not torch.equal(written.read(name), read(name).float()):
                 raise ExportDiffers(f"{name} reads back with other values")
 
@@ -97,6 +100,11 @@ class _OurModel:
     def __init__(self, fitted: Fitted, read: Read, tokens: Tensor) -> None:
         self._model = empty_model(fitted.original, "meta", torch.float32)
         self._read = read
+        self._specs: dict[nn.Module, list[ParamSpec]] = {}  # of each layer, and each other module
+        for part in self._model.param_specs:
+            top, index, *_ = part.parameter.split(".")
+            module = self._model.get_submodule(f"{top}.{index}" if top == "layers" else top)
+            self._specs.setdefault(module, []).append(part)
         self._origins = iter(fitted.origins)
         with self._loaded(self._model.embedding):
             self.residual = self._model.embed(tokens)
@@ -116,7 +124,8 @@ class _OurModel:
     @contextmanager
     def _loaded(self, *modules: nn.Module) -> Iterator[None]:
         nn.ModuleList(modules).to_empty(device="cpu")
-        self._model.load_stored(lambda part: self._read(part.name))
+        specs = [part for module in modules for part in self._specs[module]]
+        assemble(self._model, specs, self._model.tp, lambda part: self._read(part.name))
         yield
         nn.ModuleList(modules).to_empty(device="meta")
 
@@ -138,7 +147,7 @@ def _streaming_model(folder: Path, target: Format) -> Any:
 
     def load(module: nn.Module, inputs: Any) -> None:
         stored = {key: target.canonical(f"{names[module]}.{key}") for key in module.state_dict()}
-        state = {key: tensors[name].read(slice(None)).float() for key, name in stored.items()}
+        state = {key: tensors[name].read() for key, name in stored.items()}
         module.load_state_dict(state, assign=True)
 
     def free(module: nn.Module, inputs: Any, output: Any) -> None:

@@ -1,12 +1,14 @@
 """A Hugging Face or mamba_ssm folder, read as if it were one of our checkpoints."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mamba2_megatron.checkpoint.shards import Piece, require_shape
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.data.tokenizer_folder import fetch_tokenizer
 from mamba2_megatron.errors import UserError
@@ -28,6 +30,14 @@ NOTE = "mamba2_megatron.json"
 NOTE_VERSION = 2  # 1 has no place in the data, and no plugins
 
 
+class _Place(NamedTuple):
+    """One of our weights, as some rows of one of their tensors."""
+
+    tensor: OnDisk
+    first_row: int
+    shape: tuple[int, ...]
+
+
 class Pretrained:
     """Settings and shapes are checked at once. Tensors stay on disk until asked for."""
 
@@ -45,10 +55,19 @@ class Pretrained:
 
     def read(self, name: str) -> Tensor:
         """One whole weight, by its name in our checkpoints, in fp32."""
-        tensor, rows = self._places[name]
-        return tensor.read(rows).to(torch.float32, copy=True)
+        whole = torch.empty(self._places[name].shape, dtype=torch.float32, device="cpu")
+        self.fill({name: Piece.of(whole)})
+        return whole
 
-    def _locate_tensors(self) -> dict[str, tuple[OnDisk, slice]]:
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        """Overwrite each piece of a weight, reading only the rows that it needs."""
+        for name, piece in pieces.items():
+            require_shape(name, piece, self._places[name].shape if name in self._places else None)
+            tensor, first_row, _ = self._places[name]
+            row, *rest = piece.box.offset
+            tensor.read_into([first_row + row, *rest], piece.values)
+
+    def _locate_tensors(self) -> dict[str, _Place]:
         found = {
             self.format.canonical(name): tensor
             for name, tensor in list_tensors(self.folder).items()
@@ -66,7 +85,8 @@ class Pretrained:
                     f"weights have {tensor.shape if tensor else 'none'}."
                 )
             for part in parts:
-                places[part.name] = tensor, slice(start, start := start + part.shape[0])
+                places[part.name] = _Place(tensor, start, part.shape)
+                start += part.shape[0]
         if found:
             raise UserError(
                 f"{self.folder}: the weights have {min(found)}, for which the model in "
@@ -78,7 +98,7 @@ class Pretrained:
         """A tied weight may have been saved under either name, or both."""
         if head := found.pop(f"{self.format.head}.weight", None):
             embedding = found.setdefault(f"{self.format.embedding}.weight", head)
-            if not torch.equal(head.read(slice(None)), embedding.read(slice(None))):
+            if not torch.equal(head.read(), embedding.read()):
                 raise UserError(
                     f"{self.folder}: config.json ties the embedding to lm_head.weight, but they "
                     "differ. Set tie_word_embeddings (in mamba_ssm, tie_embeddings) to false."

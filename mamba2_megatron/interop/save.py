@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from mamba2_megatron.checkpoint.files import write_file
+from mamba2_megatron.checkpoint.index import INDEX
 from mamba2_megatron.checkpoint.manifest import Manifest
-from mamba2_megatron.checkpoint.shards import Piece, write_shard
+from mamba2_megatron.checkpoint.shards import Piece, shard_name, write_index, write_shard
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.destination import check_place, draft_of, is_free
 from mamba2_megatron.interop.in_memory import InMemory
@@ -44,8 +45,9 @@ def save_model(
         files = {}
         for number, names in enumerate(group_into_shards(sizes, SHARD_BYTES)):
             pieces = {name: Piece.of(source.read(name)) for name in names}
-            shard = f"model-{number:05d}.safetensors"
+            shard = shard_name("model", number)
             files[shard] = write_shard(draft / shard, pieces)
+        files[INDEX] = write_index(draft, files)
         for name, content in (record.files() if record else {}).items():
             (draft / "tokenizer").mkdir(exist_ok=True)
             files[f"tokenizer/{name}"] = write_file(draft / "tokenizer" / name, [content])

@@ -5,8 +5,9 @@ import math
 import pickle
 import shutil
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,28 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mamba2_megatron.checkpoint.open_folder import OpenFolder
+from mamba2_megatron.checkpoint.shards import Box
+from mamba2_megatron.checkpoint.tensor_file import StoredTensor, read_header
 from mamba2_megatron.errors import TransientError, UserError, is_transient
 from mamba2_megatron.hub import read_json
+from mamba2_megatron.torch_internals import offset_in_pickle
 
 SAFETENSORS, PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class OnDisk:
     shape: tuple[int, ...]
-    read: Callable[[slice], Tensor]  # some of its rows
+    # Overwrites a tensor with the part of its shape that starts at an offset.
+    read_into: Callable[[Sequence[int], Tensor], None]
+
+    def read(self) -> Tensor:
+        """All of it, in fp32."""
+        whole = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        self.read_into([0] * len(self.shape), whole)
+        return whole
 
 
 @dataclass(frozen=True)
@@ -44,34 +57,41 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def list_tensors(folder: Path) -> dict[str, OnDisk]:
     """Every tensor in the folder's weights. As in transformers, safetensors come first."""
+    files = OpenFolder(folder)
     for name, list_file in ((SAFETENSORS, _list_safetensors), (PICKLE, _list_pickle)):
         if (folder / name).exists():
-            return list_file(folder / name)
+            return list_file(files, name)
         if (index := folder / (name + INDEX)).exists():
             shards = sorted(set(read_json(index).get("weight_map", {}).values()))
             if outside := [shard for shard in shards if Path(shard).name != shard]:
                 raise UserError(f"{index} lists {outside[0]}, which lies outside its folder.")
-            return {k: v for shard in shards for k, v in list_file(folder / shard).items()}
+            return {k: v for shard in shards for k, v in list_file(files, shard).items()}
     raise UserError(f"{folder} has no weights: neither {SAFETENSORS}, {PICKLE} nor an index.")
 
 
-def _list_safetensors(path: Path) -> dict[str, OnDisk]:
-    def reader(name: str) -> Callable[[slice], Tensor]:
-        def read(rows: slice) -> Tensor:
-            with safe_open(path, "pt") as file:  # anew, or all that was read would stay mapped
-                return file.get_slice(name)[rows]
-
-        return read
-
+def _list_safetensors(folder: OpenFolder, file: str) -> dict[str, OnDisk]:
+    path = folder.path / file
     try:
-        with safe_open(path, "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        with folder.descriptor(file) as descriptor, safe_open(f"/dev/fd/{descriptor}", "pt"):
+            header, data_start = read_header(folder, file)  # which safetensors has now checked
     except (OSError, SafetensorError) as error:
         raise _unreadable(path, error) from error
-    return {name: OnDisk(tuple(shape), reader(name)) for name, shape in shapes.items()}
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in DTYPES:
+            raise UserError(
+                f"{path} has {name} in {entry['dtype']}, as a quantized model would. Use weights "
+                f"in one of {', '.join(DTYPES)}."
+            )
+        shape, start = tuple(entry["shape"]), data_start + entry["data_offsets"][0]
+        stored = StoredTensor(folder, file, start, DTYPES[entry["dtype"]], shape)
+        tensors[name] = OnDisk(shape, stored.read_into)
+    return tensors
 
 
-def _list_pickle(path: Path) -> dict[str, OnDisk]:
+def _list_pickle(folder: OpenFolder, file: str) -> dict[str, OnDisk]:
+    path = folder.path / file
     try:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
@@ -83,7 +103,11 @@ def _list_pickle(path: Path) -> dict[str, OnDisk]:
         raise _unreadable(path, error) from error
     if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
         raise UserError(f"{path} must hold a state dict: names and tensors, and nothing else.")
-    return {name: OnDisk(tuple(t.shape), t.detach().__getitem__) for name, t in tensors.items()}
+    return {name: OnDisk(tuple(t.shape), partial(_copy_part, t)) for name, t in tensors.items()}
+
+
+def _copy_part(whole: Tensor, offset: Sequence[int], target: Tensor) -> None:
+    target.copy_(whole.detach()[Box(tuple(whole.shape), tuple(offset), target.shape).within()])
 
 
 def _unreadable(path: Path, error: Exception) -> Exception:
@@ -128,9 +152,7 @@ def write_pickle(folder: Path, tensors: Mapping[str, Planned]) -> None:
     with torch.serialization.skip_data():
         torch.save({name: blanks[tensor] for name, tensor in tensors.items()}, path)
     laid_out = torch.load(path, "meta", weights_only=True)
-    offsets = {
-        tensors[name]: t.untyped_storage()._checkpoint_offset for name, t in laid_out.items()
-    }
+    offsets = {tensors[name]: offset_in_pickle(t) for name, t in laid_out.items()}
     with path.open("r+b") as file:
         for tensor, offset in offsets.items():
             file.seek(offset)

@@ -1,8 +1,7 @@
 """FlashAttention within packed documents, in a form that can stand between CUDA graphs.
 
 Its grid depends on the documents, so no graph may hold it. The host launches it, and copies the
-results to where the next graph reads them. torch's `varlen_attn` makes the same two calls, but
-leaves the second to autograd.
+results to where the next graph reads them.
 """
 
 from functools import partial
@@ -16,6 +15,7 @@ from mamba2_megatron.kernels.columns import new_gradient, slot_of
 from mamba2_megatron.kernels.launch import empty
 from mamba2_megatron.parallel.documents import PackedDocuments
 from mamba2_megatron.parallel.transfer import RunEagerly
+from mamba2_megatron.torch_internals import flash_attention_backward, flash_attention_forward
 
 
 class PackedAttention(torch.autograd.Function):
@@ -51,26 +51,18 @@ class PackedAttention(torch.autograd.Function):
 
 def _forward(documents: PackedDocuments, log_sums: Tensor, *tensors: Tensor) -> None:
     *qkv, y = (t.flatten(0, 1) for t in tensors)
-    found = torch.ops.aten._flash_attention_forward(
-        *qkv, **_causal_within(documents), return_debug_mask=False
-    )
+    found = flash_attention_forward(qkv, *_bounds(documents))
     y.copy_(found[0])
     log_sums.copy_(found[1])
 
 
 def _backward(documents: PackedDocuments, log_sums: Tensor, *tensors: Tensor) -> None:
-    *given, dq, dk, dv = (t.flatten(0, 1) for t in tensors)
-    no_dropout = dq.new_empty(2, dtype=torch.uint64)
-    found = torch.ops.aten._flash_attention_backward(
-        *given, log_sums, **_causal_within(documents), rng_state=no_dropout, unused=no_dropout
-    )
+    dy, *qkv, y, dq, dk, dv = (t.flatten(0, 1) for t in tensors)
+    found = flash_attention_backward(dy, qkv, y, log_sums, *_bounds(documents))
     for target, gradient in zip((dq, dk, dv), found, strict=True):
         target.copy_(gradient)
 
 
-def _causal_within(documents: PackedDocuments) -> dict[str, Any]:
+def _bounds(documents: PackedDocuments) -> tuple[Tensor, int]:
     assert documents.lengths is not None
-    offsets = documents.cu_seqlens
-    longest = max(documents.lengths)
-    bounds = dict(cum_seq_q=offsets, cum_seq_k=offsets, max_q=longest, max_k=longest)
-    return dict(bounds, dropout_p=0.0, is_causal=True)
+    return documents.cu_seqlens, max(documents.lengths)

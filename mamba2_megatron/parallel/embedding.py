@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
+from mamba2_megatron.torch_internals import sum_by_row
 
 
 class VocabParallelEmbedding(nn.Embedding):
@@ -49,7 +50,7 @@ class _AccumulatingLookUp(torch.autograd.Function):
         ordered = tokens.sort().values
         rows = torch.searchsorted(ordered, tokens)
         dy = dy.flatten(0, -2).to(total.dtype)
-        sums = torch.ops.aten.embedding_dense_backward(dy, rows, len(rows), -1, False)
+        sums = sum_by_row(dy, rows, len(rows))
         # All but one of a token's rows are zero, so the order of the additions changes no bit.
         total.index_add_(0, ordered, sums)
         return None, None

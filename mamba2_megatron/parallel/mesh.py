@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from mamba2_megatron.config.parallel import ParallelConfig
+from mamba2_megatron.torch_internals import gloo_options
 
 
 class Mesh:
@@ -50,8 +50,7 @@ def _grid(device_type: str, **sizes: int) -> DeviceMesh | None:
     # An axis of all the ranks uses the world's own group.
     overrides: dict[Any, Any] = {}
     if dist.get_backend() == "gloo":
-        world = dist.distributed_c10d._get_default_group()
-        options = world._get_backend(torch.device("cpu")).options
+        options = gloo_options()
         overrides = {name: options for name, size in axes.items() if size < dist.get_world_size()}
     return init_device_mesh(
         device_type, tuple(axes.values()), mesh_dim_names=tuple(axes), backend_override=overrides

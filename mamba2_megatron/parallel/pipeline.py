@@ -1,5 +1,6 @@
 """Pipeline parallelism: where to cut the layers, and running the stages in their order."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
@@ -18,6 +19,7 @@ RunPass = Callable[[int, int, Tensor | None], Tensor | None]
 def balance(costs: list[int], stages: int) -> list[range]:
     """Cut `costs` into consecutive runs, none empty, to minimise the largest run's cost."""
     before = [0, *accumulate(costs)]
+    dearest = max(costs)
 
     @cache
     def best(start: int, runs: int) -> tuple[int, int, tuple[range, ...]]:
@@ -25,8 +27,12 @@ def balance(costs: list[int], stages: int) -> list[range]:
         if runs == 1:
             cost = before[-1] - before[start]
             return cost, cost**2, (range(start, len(costs)),)
+        # Some cut has no run dearer than this, so only a few stops are worth trying.
+        limit = (before[-1] - before[start]) // runs + dearest
+        first = max(start + 1, bisect_left(before, before[-1] - limit * (runs - 1)))
+        last = min(len(costs) - runs + 1, bisect_right(before, before[start] + limit) - 1)
         options = []
-        for stop in range(start + 1, len(costs) - runs + 2):
+        for stop in range(first, last + 1):
             cost, (largest, squares, rest) = before[stop] - before[start], best(stop, runs - 1)
             options.append((max(cost, largest), cost**2 + squares, (range(start, stop), *rest)))
         return min(options, key=lambda option: option[:2])

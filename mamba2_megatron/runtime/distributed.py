@@ -28,6 +28,7 @@ from mamba2_megatron.runtime.preflight import (
     start_process_group,
 )
 from mamba2_megatron.runtime.watchdog import Watchdog
+from mamba2_megatron.torch_internals import process_groups
 
 logger = logging.getLogger(__name__)
 
@@ -119,9 +120,9 @@ class DistributedRuntime:
         """Give every process group the job's timeout. Call it after making any.
 
         A new group does not inherit one: on NCCL it gets 10 minutes, whatever the guards allow.
-        Neither DeviceMesh nor DeepSpeed takes a timeout, and torch has no public list of groups.
+        Neither DeviceMesh nor DeepSpeed takes a timeout.
         """
-        for group in dist.distributed_c10d._world.pg_map:
+        for group in process_groups():
             group.set_timeout(collective_timeout(self._guard))
 
     def require_process_group(self) -> None:

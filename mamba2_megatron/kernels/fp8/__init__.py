@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mamba2_megatron.kernels.backend import Backend, use_triton
+from mamba2_megatron.torch_internals import scaled_mm
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2  # for values, and for gradients
 OCTAVES = {E4M3: 2, E5M2: 4}  # between scales
@@ -80,7 +81,7 @@ def product(
     short: bool = False,
 ) -> Tensor:
     """`a @ b.T`, summed in fp32. A `short` sum may stay in the tensor cores' narrower registers."""
-    return torch._scaled_mm(a, b.T, a_scale_inv, b_scale_inv, out_dtype=dtype, use_fast_accum=short)
+    return scaled_mm(a, b.T, a_scale_inv, b_scale_inv, dtype, fast_accum=short)
 
 
 def accumulate(total: Tensor, term: Tensor, *, backend: Backend | None = None) -> None:

@@ -1,0 +1,71 @@
+"""Drawing a new run's weights, with the work shared among the data-parallel ranks.
+
+A tensor's values come from one stream of random numbers, in which a rank cannot skip to its own
+rows. So one rank draws each tensor whole, and sends it to the others. The bits are those of
+`ParamSpec.initial`, on any layout.
+"""
+
+import heapq
+import math
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mamba2_megatron.parallel.param_spec import ParamSpec
+
+
+class Drawing:
+    """Draws this rank's share of `parts` at once, and keeps it on the host until it is sent.
+
+    Args:
+        rank, ranks: among those that share the work.
+        tp_rank, tp: of each tensor, only this tensor-parallel rank's piece is kept and sent.
+
+    Attributes:
+        drawers: the rank that draws each part, by its name.
+    """
+
+    def __init__(
+        self,
+        parts: Iterable[ParamSpec],
+        seed: int,
+        rank: int,
+        ranks: int,
+        tp_rank: int = 0,
+        tp: int = 1,
+    ) -> None:
+        self._tp = tp
+        self.drawers: dict[str, int] = {}
+        own = []
+        loads = [(0, drawer) for drawer in range(ranks)]  # a heap, with the least work first
+        for part in sorted(parts, key=lambda part: -math.prod(part.shape)):
+            load, drawer = loads[0]
+            heapq.heapreplace(loads, (load + math.prod(part.shape), drawer))
+            self.drawers[part.name] = drawer
+            if drawer == rank:
+                own.append(part)
+
+        def draw(part: ParamSpec) -> tuple[str, Tensor]:
+            whole = part.initial(seed)
+            if tp == 1:
+                return part.name, whole
+            piece = part.piece(whole, tp_rank, tp)  # copied, or it would keep the whole alive
+            return part.name, piece.clone(memory_format=torch.contiguous_format)
+
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            self._drawn = dict(pool.map(draw, own))
+
+    def broadcast(
+        self, part: ParamSpec, device: torch.device, group: dist.ProcessGroup | None, source: int
+    ) -> Tensor:
+        """The part's piece, on every rank of `group`. Its drawer has the place `source` in that."""
+        if part.name in self._drawn:
+            piece = self._drawn.pop(part.name).to(device)
+        else:
+            piece = torch.empty(part.local_shape(self._tp), dtype=torch.float32, device=device)
+        dist.broadcast(piece, group=group, group_src=source)
+        return piece
