@@ -90,17 +90,23 @@ def write_shard(path: Path, pieces: Mapping[str, Piece]) -> FileRecord:
     safetensors' own writer cannot checksum or sync what it writes, and some of its versions copy
     every tensor while holding the GIL, which would stall training.
     """
-    places = {name: {"whole": p.box.whole, "offset": p.box.offset} for name, p in pieces.items()}
+    assert all(piece.values.dtype == torch.float32 for piece in pieces.values())
+    header = shard_header({name: piece.box for name, piece in pieces.items()})
+    tensors = (piece.values.view(-1).numpy().data for piece in pieces.values())
+    return write_file(path, [header, *tensors])
+
+
+def shard_header(boxes: Mapping[str, Box]) -> bytes:
+    """All that comes before the values."""
+    places = {name: {"whole": box.whole, "offset": box.offset} for name, box in boxes.items()}
     header: dict[str, object] = {"__metadata__": {"boxes": json.dumps(places)}}
     end = 0
-    for name, piece in pieces.items():
-        assert piece.values.dtype == torch.float32
-        start, end = end, end + piece.values.nbytes
-        header[name] = {"dtype": "F32", "shape": piece.box.shape, "data_offsets": [start, end]}
+    for name, box in boxes.items():
+        start, end = end, end + box.numel() * torch.float32.itemsize
+        header[name] = {"dtype": "F32", "shape": box.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # aligns the tensors
-    tensors = (piece.values.view(-1).numpy().data for piece in pieces.values())
-    return write_file(path, [struct.pack("<Q", len(text)), text, *tensors])
+    return struct.pack("<Q", len(text)) + text
 
 
 def shard_name(group: str, number: int) -> str:

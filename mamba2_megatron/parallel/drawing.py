@@ -8,7 +8,7 @@ rows. So one rank draws each tensor whole, and sends it to the others. The bits 
 import heapq
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -16,6 +16,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mamba2_megatron.parallel.param_spec import ParamSpec
+
+
+def choose_drawers(parts: Iterable[ParamSpec], ranks: int) -> dict[str, int]:
+    """By name. From the largest down, each part goes to the rank that has the least to draw."""
+    drawers = {}
+    loads = [(0, rank) for rank in range(ranks)]  # a heap
+    for part in sorted(parts, key=lambda part: -math.prod(part.shape)):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + math.prod(part.shape), rank))
+        drawers[part.name] = rank
+    return drawers
 
 
 class Drawing:
@@ -31,7 +42,7 @@ class Drawing:
 
     def __init__(
         self,
-        parts: Iterable[ParamSpec],
+        parts: Collection[ParamSpec],
         seed: int,
         rank: int,
         ranks: int,
@@ -39,15 +50,8 @@ class Drawing:
         tp: int = 1,
     ) -> None:
         self._tp = tp
-        self.drawers: dict[str, int] = {}
-        own = []
-        loads = [(0, drawer) for drawer in range(ranks)]  # a heap, with the least work first
-        for part in sorted(parts, key=lambda part: -math.prod(part.shape)):
-            load, drawer = loads[0]
-            heapq.heapreplace(loads, (load + math.prod(part.shape), drawer))
-            self.drawers[part.name] = drawer
-            if drawer == rank:
-                own.append(part)
+        self.drawers = choose_drawers(parts, ranks)
+        own = [part for part in parts if self.drawers[part.name] == rank]
 
         def draw(part: ParamSpec) -> tuple[str, Tensor]:
             whole = part.initial(seed)
