@@ -45,7 +45,7 @@ def test_a_removal_that_stops_at_any_file_is_finished_later(
     tmp_path, monkeypatch, with_others_files
 ):
     unlink = Path.unlink
-    for survivor in range(5):  # two shards, the tokenizer, the manifest and its checksum
+    for survivor in range(6):  # two shards, the index, the tokenizer, the manifest and its checksum
         saver = Saver(tmp_path / str(survivor), keep=1)
         first = saver.save(1)
         if with_others_files:
