@@ -1,4 +1,4 @@
-"""One test for each private part of torch that we use. A failure means that torch has changed it."""
+"""One test for each private part of torch that we use. A failure means that it has changed."""
 
 import importlib
 import inspect

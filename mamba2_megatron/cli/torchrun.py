@@ -20,11 +20,7 @@ from mamba2_megatron.cli.output import surviving_closed_output, tell
 from mamba2_megatron.runtime.device import CUDA_ADVICE, choose_device, cuda_failure
 from mamba2_megatron.runtime.launch import STOP_FILE_VARIABLE, Exit
 from mamba2_megatron.runtime.signals import hangup_is_ignored, on_stop_signal, restoring_handlers
-
-# What torchrun logs of an ordinary start or stop, and the loggers that it uses.
-ROUTINE = "Sending process", "failed (exitcode", "\n*****"
-SIGNALLED = "Received %s death signal"
-LOGGERS = "run", "elastic.multiprocessing.api", "elastic.agent.server.api"
+from mamba2_megatron.torch_internals import TORCHRUN_LOGGERS, TORCHRUN_ROUTINE, TORCHRUN_SIGNALLED
 
 WAITING = "\nWaiting for the ranks to finish this step, save and stop."
 
@@ -73,8 +69,8 @@ def main(argv: Sequence[str], command: str = "train") -> int:
     if hangup_is_ignored():  # torchrun's own handler would undo nohup
         names = args.signals_to_handle.split(",")
         args.signals_to_handle = ",".join(name for name in names if name.strip() != "SIGHUP")
-    for name in LOGGERS:
-        logging.getLogger(f"torch.distributed.{name}").addFilter(partial(_is_news, training))
+    for name in TORCHRUN_LOGGERS:
+        logging.getLogger(name).addFilter(partial(_is_news, training))
     try:
         with restoring_handlers():
             run.run(args)
@@ -92,9 +88,9 @@ def main(argv: Sequence[str], command: str = "train") -> int:
 
 
 def _is_news(training: bool, record: logging.LogRecord) -> bool:
-    if training and str(record.msg).startswith(SIGNALLED):
+    if training and str(record.msg).startswith(TORCHRUN_SIGNALLED):
         tell(WAITING)
-    return not str(record.msg).startswith((*ROUTINE, SIGNALLED))
+    return not str(record.msg).startswith((*TORCHRUN_ROUTINE, TORCHRUN_SIGNALLED))
 
 
 if __name__ == "__main__":

@@ -54,11 +54,9 @@ class Drawing:
         own = [part for part in parts if self.drawers[part.name] == rank]
 
         def draw(part: ParamSpec) -> tuple[str, Tensor]:
-            whole = part.initial(seed)
-            if tp == 1:
-                return part.name, whole
-            piece = part.piece(whole, tp_rank, tp)  # copied, or it would keep the whole alive
-            return part.name, piece.clone(memory_format=torch.contiguous_format)
+            piece = part.piece(part.initial(seed), tp_rank, tp)
+            # Copied, as a view would keep the whole tensor alive.
+            return part.name, self._blank(part, torch.device("cpu")).copy_(piece)
 
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             self._drawn = dict(pool.map(draw, own))
@@ -70,6 +68,9 @@ class Drawing:
         if part.name in self._drawn:
             piece = self._drawn.pop(part.name).to(device)
         else:
-            piece = torch.empty(part.local_shape(self._tp), dtype=torch.float32, device=device)
+            piece = self._blank(part, device)
         dist.broadcast(piece, group=group, group_src=source)
         return piece
+
+    def _blank(self, part: ParamSpec, device: torch.device) -> Tensor:
+        return torch.empty(part.local_shape(self._tp), dtype=torch.float32, device=device)

@@ -16,11 +16,14 @@ Either way the next layer's gather, and the last layer's reduction, overlap with
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from mamba2_megatron.parallel.param_group import ParamGroup, zero_gradients
+from mamba2_megatron.parallel.drawing import Drawing
+from mamba2_megatron.parallel.param_group import ParamGroup, local, zero_gradients
 from mamba2_megatron.parallel.weights import Weights
+from mamba2_megatron.torch_internals import start_fsdp_reduction
 
 
 class _Root(nn.Module):
@@ -56,6 +59,25 @@ class ShardedWeights(Weights):
         self._gathered_masters: dict[ParamGroup, list[nn.Parameter]] = {}
         self._arriving: dict[ParamGroup, Any] = {}  # gathers under way
         self._fresh: set[ParamGroup] = set()  # whose working copies hold this step's weights
+
+    def draw(self, seed: int) -> None:
+        """One rank draws each tensor, and shares it within its replica. That tells the others."""
+        fsdp = self.mesh.fsdp
+        assert fsdp is not None
+        self.discard_opening()
+        shards = fsdp.size(-1)
+        replica = fsdp.get_local_rank("replicate") if fsdp.ndim == 2 else 0
+        rank = replica * shards + fsdp.get_local_rank("shard")
+        tp = self._tp_rank, self.mesh.config.tp
+        drawing = Drawing(self.parts.values(), seed, rank, fsdp.size(), *tp)
+        for name, part in self.parts.items():
+            master = local(self.masters[name]).detach()
+            its_replica, its_shard = divmod(drawing.drawers[name], shards)
+            if its_replica == replica:
+                piece = drawing.broadcast(part, self.device, fsdp.get_group("shard"), its_shard)
+                master.copy_(self._own_rows(piece))
+            if fsdp.ndim == 2 and master.numel():
+                dist.broadcast(master, group=fsdp.get_group("replicate"), group_src=its_replica)
 
     def open_ahead(self) -> None:
         """The later layers' gathers are left to hide behind the forward pass."""
@@ -138,5 +160,4 @@ class ShardedWeights(Weights):
             master.grad_dtype = torch.float32
             master.grad = gradient
         self._fsdp[group].set_requires_all_reduce(last, recurse=False)
-        # FSDP has no public call for this. torch.distributed.pipelining makes the same one.
-        fully_shard.state(group)._fsdp_param_group.post_backward()  # type: ignore[attr-defined]
+        start_fsdp_reduction(group)

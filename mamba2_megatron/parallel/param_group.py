@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from mamba2_megatron.kernels.fp8 import Fp8
 from mamba2_megatron.parallel.linear import ParallelLinear
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
+from mamba2_megatron.torch_internals import free_storage, restore_storage
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -58,7 +59,7 @@ class ParamGroup(nn.Module):
             copy = nn.Parameter(
                 torch.empty(shape, dtype=dtype, device=device), its_parts[0].trainable
             )
-            copy.untyped_storage().resize_(0)  # until the first refresh, as it may come to share
+            free_storage(copy)  # until the first refresh, as it may come to share
             copy.grad_dtype = torch.float32
             path, _, attribute = name.rpartition(".")
             owner = model.get_submodule(path)
@@ -92,8 +93,7 @@ class ParamGroup(nn.Module):
         """Each master's place in the working copies, which get their memory now."""
         pieces: list[Tensor] = []
         for copy, rows in self.copies:
-            if copy.untyped_storage().size() == 0:
-                copy.untyped_storage().resize_(copy.nbytes)
+            if restore_storage(copy):
                 copy.data[sum(rows) :] = 0
             # Through `.data`, as autograd may have saved a weight that is now gathered again.
             pieces += copy.data[: sum(rows)].split(rows)

@@ -79,6 +79,10 @@ class Weights:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             list(pool.map(load_one, self.parts.values(), targets))
 
+    def draw(self, seed: int) -> None:
+        """Set each master to its initial values."""
+        self.load(lambda part: part.initial(seed))
+
     def set_state(self, name: str, whole: Tensor, skip: Tensor) -> None:
         """Give a `Role.STATE` tensor a new value, unless `skip`, a float on the device, is 1."""
         part = self.parts.get(name)
@@ -88,9 +92,16 @@ class Weights:
         master = local(self.masters[name]).detach()
         master.copy_(torch.where(skip.bool(), master, self._own_piece(part, whole)))
 
+    @property
+    def _tp_rank(self) -> int:
+        return 0 if self.mesh.tp is None else self.mesh.tp.get_local_rank()
+
     def _own_piece(self, part: ParamSpec, whole: Tensor) -> Tensor:
-        tp, fsdp = self.mesh.tp, self.mesh.fsdp
-        piece = part.piece(whole, 0 if tp is None else tp.get_local_rank(), self.mesh.config.tp)
+        return self._own_rows(part.piece(whole, self._tp_rank, self.mesh.config.tp))
+
+    def _own_rows(self, piece: Tensor) -> Tensor:
+        """This rank's shard of its tensor-parallel piece."""
+        fsdp = self.mesh.fsdp
         shard, shards = (0, 1) if fsdp is None else (fsdp.get_local_rank("shard"), fsdp.size(-1))
         rows = -(-len(piece) // shards)
         return piece[shard * rows : (shard + 1) * rows]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mamba2_megatron.checkpoint.reader import Checkpoint
+from mamba2_megatron.checkpoint.shards import StoredTensors
 from mamba2_megatron.checkpoint.writer import Tensors
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
@@ -32,11 +33,15 @@ class StepResult:
 class Engine(Protocol):
     """The model and its optimizer, spread over the ranks. Every method is collective.
 
-    A batch is this data-parallel rank's rows. The weights are unset until `load` or `restore`.
+    A batch is this data-parallel rank's rows. The weights are unset until they are drawn,
+    taken or restored.
     """
 
-    def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
-        """Set the weights from whole tensors."""
+    def draw(self, seed: int) -> None:
+        """Set the weights to their initial values."""
+
+    def take_weights(self, stored: StoredTensors) -> None:
+        """Set the weights from a disk. Each rank reads only its share."""
 
     def step(self, batch: Batch, lr: float) -> StepResult:
         """Train on a batch."""
@@ -64,6 +69,13 @@ class TorchEngine:
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self.model.load(whole)
 
+    def draw(self, seed: int) -> None:
+        self.model.weights.draw(seed)
+
+    def take_weights(self, stored: StoredTensors) -> None:
+        self.model.weights.discard_opening()
+        stored.fill(self._optimizer.weights())
+
     def step(self, batch: Batch, lr: float) -> StepResult:
         loss = self.model.forward_backward(batch.tokens, batch.documents)
         grad_norm = self.model.gradient_norm()
@@ -86,8 +98,7 @@ class TorchEngine:
         return {"model": optimizer.weights().items(), "optimizer": optimizer.state.items()}
 
     def restore(self, checkpoint: Checkpoint, updates: int) -> None:
-        self.model.weights.discard_opening()
-        checkpoint.weights.fill(self._optimizer.weights())
+        self.take_weights(checkpoint.weights)
         checkpoint.moments.fill(self._optimizer.state)
         self._optimizer.set_updates(updates)
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from torch import Tensor
-
 from mamba2_megatron.checkpoint.rank_group import RankGroup
+from mamba2_megatron.checkpoint.shards import StoredTensors
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.model_tokenizer import disagreement, inherit, saved_tokenizer
 from mamba2_megatron.data.tokenizer import TokenizerRecord
@@ -18,14 +17,11 @@ from mamba2_megatron.training.engine import Engine
 logger = logging.getLogger(__name__)
 
 
-class InitialWeights(Protocol):
+class InitialWeights(StoredTensors, Protocol):
     """What `train.init_from` names. A `Checkpoint` is one."""
 
     @property
     def tokenizer_folder(self) -> Path | None: ...
-
-    def read(self, name: str) -> Tensor:
-        """One whole weight, by its name in our checkpoints. Called from several threads."""
 
 
 # Called on every rank, and only if the run has no checkpoint of its own.
@@ -40,10 +36,10 @@ def set_initial_weights(
 ) -> TokenizerRecord | None:
     """Return the run's tokenizer: that of the data, with the settings that the source's has."""
     if source is None:
-        engine.load(lambda part: part.initial(config.train.seed))
+        engine.draw(config.train.seed)
         return tokenizer
     learnt = _tokenizer_of(source, config, tokenizer)
-    engine.load(lambda part: source.read(part.name))
+    engine.take_weights(source)
     logger.info("Starting from the weights of %s.", config.train.init_from)
     return inherit(tokenizer, learnt, source.tokenizer_folder)
 

@@ -1,12 +1,14 @@
 """What a rank opens, reads and is sent does not grow with the whole job. Ranks here are threads."""
 
 import errno
+import gc
 import json
 import os
 import random
 import resource
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from mamba2_megatron.checkpoint.sharing import share_to_write
 from mamba2_megatron.checkpoint.writer import CheckpointWriter
 from mamba2_megatron.config.training import CheckpointConfig
 from mamba2_megatron.errors import TransientError, UserError
+from mamba2_megatron.runtime import control_store
 from mamba2_megatron.runtime.control_store import ControlStore
 from mamba2_megatron.runtime.launch import Launch
 from tests.checkpoint.test_checkpoints import Saver, rewrite_manifest
@@ -61,11 +64,9 @@ def job(monkeypatch):
     """`job(n)` gives ranks that are connected to one control store."""
 
     def connect(size):
-        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-        monkeypatch.setenv("MASTER_PORT", "0")
-        first = Rank(0, size)
-        monkeypatch.setenv("MASTER_PORT", str(first.control.store.port))
-        return [first, *(Rank(rank, size) for rank in range(1, size))]
+        store = torch.distributed.HashStore()
+        monkeypatch.setattr(control_store, "_connect", lambda *_: store)
+        return [Rank(rank, size) for rank in range(size)]
 
     return connect
 
@@ -82,7 +83,7 @@ def opened(monkeypatch):
 
     def counting(path, *arguments, **options):
         if str(path).endswith(".safetensors"):
-            names.append(os.path.basename(path))
+            names.append(Path(path).name)
         return original(path, *arguments, **options)
 
     monkeypatch.setattr(os, "open", counting)
@@ -304,8 +305,9 @@ def test_a_shard_that_goes_after_another_rank_verified_it_is_named(six_shards, d
 
 def test_files_are_not_kept_open_near_the_limit_nor_after_use(six_shards, monkeypatch):
     def descriptors():
-        return len(os.listdir("/dev/fd"))
+        return len(list(Path("/dev/fd").iterdir()))
 
+    gc.collect()
     before = descriptors()
     checkpoint = open_checkpoint(six_shards)
     assert descriptors() > before + 6

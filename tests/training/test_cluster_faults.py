@@ -97,7 +97,7 @@ def test_one_bad_gpu_is_worth_a_requeue_and_a_bad_compiler_is_not(run_dir):
         ("open", "unfinished/model-00000"),
         ("open", "unfinished/manifest.json"),
         ("os.rename", ".unfinished"),
-        ("open", "step_000004/optimizer"),
+        ("open", "optimizer-00000"),
         ("open", "metrics.jsonl"),
         ("open", "run.json"),
         ("open", ".lock"),
@@ -120,7 +120,7 @@ def test_a_lasting_fault_on_one_rank_of_a_save_is_worth_a_requeue(halfway, numbe
 
 
 def test_a_file_that_one_node_cannot_see_does_not_cost_the_checkpoint(halfway):
-    fault = partial(faults.fail_on_file, "open", "step_000004/", errno.ENOENT)
+    fault = partial(faults.fail_on_file, "open", "step_000004", errno.ENOENT)
     one_message(train(halfway, ranks=2, faults={1: fault}, expect=1), "only rank 1 found that")
     assert saved_steps(halfway) == [2, 4]
 

@@ -12,12 +12,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mamba2_megatron.checkpoint.reader import Checkpoint
+from mamba2_megatron.checkpoint.shards import StoredTensors
 from mamba2_megatron.checkpoint.writer import Tensors
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.optim.groups import assign_groups
 from mamba2_megatron.parallel.compute import ComputeConfig
+from mamba2_megatron.parallel.drawing import Drawing
 from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.training.engine import StepResult
 from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
@@ -85,6 +87,16 @@ class ZeroEngine:
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self._masters.load(whole)
 
+    def draw(self, seed: int) -> None:
+        parts = [part for parts in self.model.parts.values() for part in parts]
+        drawing = Drawing(parts, seed, dist.get_rank(), dist.get_world_size())
+        self.load(
+            lambda part: drawing.broadcast(part, self._device, None, drawing.drawers[part.name])
+        )
+
+    def take_weights(self, stored: StoredTensors) -> None:
+        self._masters.restore(stored, of_state=False)
+
     def step(self, batch: Batch, lr: float) -> StepResult:
         engine, optimizer = self._engine, self._optimizer
         engine.train()
@@ -135,7 +147,7 @@ class ZeroEngine:
         return {"model": pieces(of_state=False), "optimizer": pieces(of_state=True)}
 
     def restore(self, checkpoint: Checkpoint, updates: int) -> None:
-        self._masters.restore(checkpoint.weights, of_state=False)
+        self.take_weights(checkpoint.weights)
         self._masters.restore(checkpoint.moments, of_state=True)
         self._optimizer.updates = updates
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from deepspeed import utils
 from torch import Tensor, nn
 
-from mamba2_megatron.checkpoint.shards import Box, Piece, ShardedTensors
+from mamba2_megatron.checkpoint.shards import Box, Piece, StoredTensors
 from mamba2_megatron.optim.groups import OptimizerGroup
 from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.training.zero.model import ZeroModel, views
@@ -52,7 +52,7 @@ class Masters:
             self._set(parameter, values)
         self.refresh_exact()
 
-    def restore(self, stored: ShardedTensors, *, of_state: bool) -> None:
+    def restore(self, stored: StoredTensors, *, of_state: bool) -> None:
         """Each rank reads a share of the rows, so the disk gives each byte once."""
         for parameter, key in self._state if of_state else self._weights:
             values = self._zeros_like(parameter)
