@@ -16,7 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import MarkedYAMLError, YAMLError
 
@@ -290,7 +290,7 @@ def _explain(error: BaseException, user_files: dict[str, Path]) -> str:
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return no_such_setting(str(error.full_key))
     if isinstance(error, OmegaConfBaseException):
-        if "is not a ListConfig" in str(error):
+        if OmegaConf.is_list(error.child_node) and not isinstance(error.value, list | ListConfig):
             return f"{error.full_key} is a list. Put it in brackets: '{error.full_key}=[...]'."
         return f"{error.full_key or 'A setting is wrong'}: {str(error).splitlines()[0]}"
     return " ".join(str(error).split())

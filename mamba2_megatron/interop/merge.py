@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from mamba2_megatron.checkpoint.files import FileRecord, find_fault, write_file
+from mamba2_megatron.checkpoint.index import INDEX
 from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.reader import Checkpoint, open_checkpoint
-from mamba2_megatron.checkpoint.shards import Box, Piece, write_shard
+from mamba2_megatron.checkpoint.shards import Box, Piece, shard_name, write_index, write_shard
 from mamba2_megatron.config.names import flatten
 from mamba2_megatron.data.cursor import Cursor
 from mamba2_megatron.data.history import DataHistory
@@ -47,10 +48,11 @@ def merge(sources: Sequence[str], out: Path, weights: Sequence[float] | None = N
     with draft_of(out) as draft:
         files = _copy_tokenizer([latest, *checkpoints], draft)
         for number, boxes in enumerate(_boxes_by_file(latest.weights.shapes)):
-            name = f"model-{number:05d}.safetensors"
+            name = shard_name("model", number)
             files[name] = write_shard(
                 draft / name, {w: _average(w, box, checkpoints, shares) for w, box in boxes.items()}
             )
+        files[INDEX] = write_index(draft, files)
         _finish(draft, replace(manifest, files=files))
     parts = (f"{share:.3g} of {c.path}" for c, share in zip(checkpoints, shares, strict=True))
     logger.info("Wrote %s, from %s.", out, ", ".join(parts))

@@ -328,3 +328,14 @@ def test_the_index_is_as_the_manual_describes_it(six_shards):
     }
     index = json.loads((six_shards / "index.json").read_text())
     assert index == {"model": group, "optimizer": group}
+
+
+@pytest.mark.slow
+def test_the_tool_plays_a_rank_that_opens_each_shard_once():
+    tool = Path(__file__).parents[2] / "tools/simulate_start.py"
+    small = "model.d_model=1024", "model.mlp_width=64", "model.vocab_size=512", "model.d_state=16"
+    command = [sys.executable, tool, "--ranks=64", "--layers=8", *small]
+    found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    # The eight tensor-parallel ranks take turns to write the norms that they all hold.
+    assert found["resume"]["shard_opens"] == found["resume"]["shards_opened"] == 16
+    assert found["init_from"]["shard_opens"] == 8

@@ -54,7 +54,7 @@ def build(overrides, device):
 
         with _thresholds_scaled_down():
             engine = ZeroEngine(config, device)
-    engine.load(lambda part: part.initial(0))
+    engine.draw(0)
     return engine, config
 
 
