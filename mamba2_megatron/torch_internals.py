@@ -65,7 +65,9 @@ def restore_storage(tensor: Tensor) -> bool:
 
 def offset_in_pickle(tensor: Tensor) -> int:
     """Where in its file the values are, of a tensor that `torch.load` put on the meta device."""
-    return tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+    offset = tensor.untyped_storage()._checkpoint_offset
+    assert offset is not None
+    return offset
 
 
 def sum_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:

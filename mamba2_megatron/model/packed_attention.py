@@ -64,5 +64,5 @@ def _backward(documents: PackedDocuments, log_sums: Tensor, *tensors: Tensor) ->
 
 
 def _bounds(documents: PackedDocuments) -> tuple[Tensor, int]:
-    assert documents.lengths is not None
+    assert documents.lengths is not None and documents.cu_seqlens is not None
     return documents.cu_seqlens, max(documents.lengths)

@@ -61,10 +61,11 @@ class ControlStore:
                 self._wait_for_all("left", timeout)
 
     def _post(self, topic: str, value: Any) -> tuple[str, int]:
-        """Add this rank's value to the topic's next round, and return that."""
+        """Add this rank's value to the topic's next round. Return the topic and the round's number."""
         self._rounds[topic] += 1
         turn = self._rounds[topic]
-        self._client.append(f"{topic}/{turn}/values", json.dumps([self.rank, value]) + "\n")
+        line = json.dumps([self.rank, value]) + "\n"
+        self._client.append(f"{topic}/{turn}/values", line)  # type: ignore[attr-defined]
         self._client.add(f"{topic}/{turn}/count", 1)
         return topic, turn
 

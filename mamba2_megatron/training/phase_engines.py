@@ -70,7 +70,7 @@ class PhaseEngines:
     def _try(self, phase: Phase, data: PhaseData) -> None:
         config = phase.config
         engine = self.build(phase)
-        engine.load(lambda part: part.initial(config.train.seed))
+        engine.draw(config.train.seed)
         rows = config.train.global_batch // config.parallel.dp(self._runtime.size)
         batch = data.of(phase).read(range(rows))
         for _ in range(TRIAL_STEPS):
