@@ -61,7 +61,7 @@ class ControlStore:
                 self._wait_for_all("left", timeout)
 
     def _post(self, topic: str, value: Any) -> tuple[str, int]:
-        """Add this rank's value to the topic's next round. Return the topic and the round's number."""
+        """Add this rank's value to the topic's next round. Return the topic and its round."""
         self._rounds[topic] += 1
         turn = self._rounds[topic]
         line = json.dumps([self.rank, value]) + "\n"

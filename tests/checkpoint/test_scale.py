@@ -341,3 +341,14 @@ def test_the_tool_plays_a_rank_that_opens_each_shard_once():
     # The eight tensor-parallel ranks take turns to write the norms that they all hold.
     assert found["resume"]["shard_opens"] == found["resume"]["shards_opened"] == 16
     assert found["init_from"]["shard_opens"] == 8
+
+
+def test_the_frozen_index_of_format_2_loads_on_any_layout(opened):
+    """Two shards, each on two replicas. Never regenerate it: users' runs are stored like this."""
+    checkpoint = Checkpoint(Path(__file__).with_name("format_2_indexed"))
+    assert_fills(checkpoint.weights, rows_of(weights(3), 1, 2))
+    assert sorted(opened) == ["model-00001.safetensors", "model-00003.safetensors"]
+    checkpoint.verify()
+    for stored in (checkpoint.weights, checkpoint.moments):
+        for rank in range(3):
+            assert_fills(stored, rows_of(weights(3), rank, 3))
