@@ -14,6 +14,7 @@ from mamba2_megatron.kernels.ssd import reference
 from mamba2_megatron.kernels.ssd.relay import RelayedState, StateRelay
 
 CHUNK_LENGTH = 128  # tokens for each state that the Triton stages store
+WIDEST_SCAN = 128  # head and state sizes up to this take the one-pass kernel, in bf16 on Hopper
 
 
 def ssd(

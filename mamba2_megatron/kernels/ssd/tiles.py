@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import ceil_div, power_of_two
-from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH, WIDEST_SCAN
 
 CHUNK = tl.constexpr(CHUNK_LENGTH)
 HALF = tl.constexpr(CHUNK_LENGTH // 2)
@@ -43,7 +43,7 @@ def tiling(x: Tensor, N: int, widest_n: int = 128) -> Tiling:
 
 def can_scan(x: Tensor, N: int) -> bool:
     """Whether `scan.py` takes these inputs: it holds a head's whole state in registers."""
-    return is_tuned(x) and x.shape[-1] <= 128 and N <= 128
+    return is_tuned(x) and max(x.shape[-1], N) <= WIDEST_SCAN
 
 
 def pipeline_depth(x: Tensor, wanted: int) -> int:

@@ -15,7 +15,7 @@ from mamba2_megatron.kernels.decode import normed_projection
 from mamba2_megatron.kernels.decode.state import WINDOW, MambaState
 from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.norm import divide_by_rms
-from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
+from mamba2_megatron.kernels.ssd import CHUNK_LENGTH, WIDEST_SCAN
 from mamba2_megatron.kernels.widths import MambaWidths
 from mamba2_megatron.model import init
 from mamba2_megatron.model.block import AddNorm, Hidden
@@ -276,6 +276,7 @@ class Mamba2Kind(SsdKind):
         widths = self.widths.on_each_of(shape.tp)
         selective = shape.recompute == "selective"
         shares_group = _shares_group(self.config.n_groups, shape.tp)
+        one_node = shape.cp == 1 and not shares_group  # `mix` then calls `fused_mix`
         projected = shape.column * shape.matrices[0][0]
         convolved = shape.column * widths.conv_dim
         x = shape.column * widths.inner
@@ -287,24 +288,29 @@ class Mamba2Kind(SsdKind):
         scratch = projected + convolved + states + 6 * plane  # gradients, in SSD's backward pass
         # Partial sums and segments' summaries, from about enough programs to fill the card.
         scratch += min((2 if shape.cp == 1 else 3) * x, 2**24)
-        if shape.cp == 1 and not shares_group:
-            scratch += 2 * x  # `fused_mix` holds the norm's output and its gradient until it ends
+        if one_node:
+            scratch += 2 * x  # it holds the norm's output and its gradient until it ends
         if selective:
             scratch += states + 5 * plane
             saved += FP32 * one_state * (shape.cp > 1)  # the state that came from the rank before
         else:
             saved += states + 5 * plane + shape.fp8 * shape.linear_input(widths.inner)
 
-        # A tile of up to 64 channels costs three eighths of its time, however narrow it is.
         P = widths.head_dim
-        narrowness = (24 * math.ceil(P / 64) + 40 * P / 64) / P
+        scans = shape.itemsize == 2 and max(P, widths.d_state) <= WIDEST_SCAN
+        # A tile of up to 64 channels costs three eighths of its time, however narrow it is.
+        # The scan takes a wider head whole.
+        tiles = max(1, P / 64) if scans else math.ceil(P / 64)
+        narrowness = (24 * tiles + 40 * P / 64) / P
 
         def ssd(passes_over_x: float, passes_over_states: float, launches: int) -> Kernels:
             return Kernels((passes_over_x * x + passes_over_states * states) * narrowness, launches)
 
         ops = [
             shape.elementwise(2 * widths.conv_dim, 3 * widths.conv_dim),  # the convolution
-            Op(ssd(4.0, 2.2, 5), ssd(7.3, 4.7, 12)),
+            Op(ssd(2.6, 1.8, 4), ssd(6.5, 4.8, 10))
+            if scans
+            else Op(ssd(4.0, 2.2, 5), ssd(7.3, 4.7, 10)),
             shape.elementwise(3 * widths.inner, 5 * widths.inner),  # the gated norm
         ]
         transfers = []
@@ -316,15 +322,15 @@ class Mamba2Kind(SsdKind):
             output, share = shape.column * shape.d_model, shape.itemsize * shape.residual
             ops.append(Op(Kernels(2 * output + 2 * share, 12), Kernels(3 * share, 10)))
             saved += share
-        more_launching = 0.55e-3 * shares_group + 0.8e-3 * (shape.cp > 1)
+        more_launching = 0.35e-3 * (not one_node) + 0.55e-3 * shares_group + 0.8e-3 * (shape.cp > 1)
         return LayerCost(
             saved,
             scratch,
             ops,
-            launching=(1.35e-3 + more_launching, 2.15e-3 + more_launching),
+            launching=(0.55e-3 + more_launching, 0.9e-3 + more_launching),
             transfers=transfers,
             recomputed=[ssd(1.6, 1.1, 3)],
-            launching_recomputed=0.5e-3,
+            launching_recomputed=0.2e-3,
             recasts_inputs=selective,
             sums_scalars=shares_group,
         )
