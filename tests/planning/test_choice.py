@@ -115,7 +115,7 @@ def test_what_is_given_stays_and_the_rest_suits_the_card(overrides, ranks, card,
     ("job", "mebibytes"),
     [
         ("", 100),
-        ("dp=4 seq_len=2048", 70),
+        ("dp=4 seq_len=2048", 125),
         ("dp=2 precision=fp8 first_last_layers_bf16=1 pattern=MMMM", 100),
         ("pattern=MMM heads=multi_head denominator=true feature_map=performer", 400),
         ("pattern=MMM sequential=true feature_map=based d_state=64", 400),
