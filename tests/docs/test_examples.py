@@ -62,7 +62,8 @@ def earlier_work(tmp_path_factory):
         download()
         run_m2m("prepare", "corpus", "--output=data/web", "--tokenizer=neox", "--valid-share=0.2")
         train("runs/first", "data.train=data/web", "data.valid=data/web-valid")
-        for name in ("code", "pile", "pile-gpt2"):
+        run_m2m("prepare", "linux-docs.jsonl.zst", "--output=data/code", "--tokenizer=neox")
+        for name in ("pile", "pile-gpt2"):
             for path in Path("data").glob("web*"):
                 shutil.copy(path, str(path).replace("web", name))
         for family in ("scaling", "miniature"):

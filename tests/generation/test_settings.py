@@ -1,6 +1,7 @@
 """A model's generation settings take effect in `m2m generate` as they do in transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.sampling import Sampling
 from mamba2_megatron.generation.settings import GenerationSettings
 from mamba2_megatron.interop.export import export
-from tests.data.tokenizers import TEMPLATE, save_tokenizer
+from tests.data.tokenizers import TEMPLATE, edit_json, save_tokenizer
 from tests.interop.models import save_checkpoint, scrambled
 
 PROMPT = "the state"
@@ -120,7 +121,14 @@ def test_what_cannot_be_followed_is_refused(folder, configure, capsys):
     configure(num_beams=4)
     assert "num_beams to 4" in refusal()
     ours(capsys, folder, "--ignore-model-settings", "--max-new-tokens=1")
-    assert "has none" in refusal("--ignore-model-settings", "--chat", "--tokenizer=bytes")
+
+
+def test_chat_without_a_template_is_refused(folder, capsys, tmp_path):
+    no_template = shutil.ignore_patterns("chat_template*")
+    plain = shutil.copytree(folder, tmp_path / "plain", ignore=no_template)
+    edit_json(plain / "tokenizer_config.json", chat_template=None)
+    assert main(["generate", str(plain), "--device=cpu", "--prompt=a", "--chat"]) == 2
+    assert "has none" in capsys.readouterr().err
 
 
 def test_sampling_follows_the_defaults_of_transformers():

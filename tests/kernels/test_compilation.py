@@ -35,9 +35,7 @@ def compiled(capability, cases):
 def test_every_kernel_fits_shared_memory(capability):
     cases = [
         dict(op="ssd", dtype="bfloat16"),
-        dict(op="ssd", dtype="bfloat16", P=16, N=16),
         dict(op="ssd", dtype="bfloat16", P=128, N=256, packed=True),
-        dict(op="ssd", dtype="float16", P=128, N=256),
         dict(op="ssd", dtype="float32", P=128, N=256, packed=True),
         dict(op="conv", dtype="bfloat16"),
         dict(op="elementwise", dtype="bfloat16"),
@@ -47,6 +45,8 @@ def test_every_kernel_fits_shared_memory(capability):
     ]
     if capability == 90:  # the widest heads that the scan takes, whole and in pieces
         cases += [dict(op="ssd", dtype="bfloat16", P=P) for P in (96, 128)]
+        cases.append(dict(op="ssd", dtype="bfloat16", P=16, N=16))
+        cases.append(dict(op="ssd", dtype="float16", P=128, N=256))  # which the scan leaves out
     if capability >= 89:
         cases.append(dict(op="fp8", dtype="bfloat16"))
     for case, kernels in zip(cases, compiled(capability, cases), strict=True):

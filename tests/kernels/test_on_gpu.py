@@ -120,6 +120,8 @@ def test_no_access_out_of_bounds():
     process = in_new_process(
         "[packed_layer(4099, H) for H in (8, 160)]; torch.cuda.synchronize(); print('finished')",
         "compute-sanitizer",
+        # Triton 3.8 loads a kernel with a call that the driver may refuse, and then makes another.
+        *("--report-api-errors", "no"),
         PYTORCH_NO_CUDA_MEMORY_CACHING="1",
     )
     report = process.communicate()[0]

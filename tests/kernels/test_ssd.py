@@ -91,14 +91,16 @@ def test_no_optional_argument(backend):
 @pytest.mark.parametrize("P", [16, 32, 64, 128])
 @pytest.mark.parametrize("N", [16, 32, 64, 128, 256])
 def test_every_tile_configuration(dtype, P, N):
-    check(ssd_inputs(P=P, N=N, dtype=dtype, states=True))
+    size = {} if DEVICE == "cuda" else dict(T=150, H=1)  # the interpreter pays for each tile
+    check(ssd_inputs(P=P, N=N, dtype=dtype, states=True, **size))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize(("P", "N"), [(80, 192), (20, 43)])
 def test_sizes_that_fill_no_tile(dtype, P, N):
-    check(ssd_inputs(T=150, P=P, N=N, dtype=dtype, states=True) | dict(D=randn(HEADS, P)))
+    H = HEADS if DEVICE == "cuda" else 2
+    check(ssd_inputs(T=150, H=H, P=P, N=N, dtype=dtype, states=True) | dict(D=randn(H, P)))
 
 
 @pytest.mark.gpu

@@ -110,19 +110,21 @@ def test_init_from_an_export_goes_on_as_from_its_run(tmp_path, abc):
 def test_a_rollback_past_a_change_keeps_the_new_mix_and_inspect_shows_the_spike(
     tmp_path, run_dir, capsys
 ):
-    a, b = (counting(tmp_path / name, 1000 * i) for i, name in enumerate("ab"))
-    guard = "guard.spike_factor=1.5", "guard.rollback_steps=3", "checkpoint.every=10"
+    a, b = (counting(tmp_path / name, 1000 * i, 124) for i, name in enumerate("ab"))
+    guard = "guard.spike_factor=1.5", "guard.rollback_steps=13", "checkpoint.every=10"
+    guard += ("train.steps=30",)
     before, _ = watch(run_dir, *guard, f"data.train=[{a}]", "train.stop_at=13")
-    wreck = partial(faults._after_backward, {1}, blow_up_logits)
+    # The guard takes ten steps to learn the usual loss of the new mix.
+    wreck = partial(faults._after_backward, {11}, blow_up_logits)
     after, output = watch(run_dir, *guard, f"data.train=[{a},{b}]", ANY_DATA, fault=wreck)
-    assert "at step 15. Rolled back to step 10" in output
-    assert by_source(after[2:]) == {"a": 20, "b": 20}
-    assert len(set(firsts(before + after))) == 4 * 25
+    assert "at step 25. Rolled back to step 10" in output
+    assert by_source(after[12:]) == {"a": 40, "b": 40}
+    assert len(set(firsts(before + after))) == 4 * 45
 
-    assert inspected_tokens(capsys, run_dir, range(1, 21)) == before[:10] + after[2:]
-    undone = inspected_tokens(capsys, run_dir, range(11, 16), "--rollbacks=0")
-    assert undone == before[10:] + after[:2]
-    assert "came after 1" in refusal(capsys, run_dir, 16, "--rollbacks=0")
+    assert inspected_tokens(capsys, run_dir, range(1, 31)) == before[:10] + after[12:]
+    undone = inspected_tokens(capsys, run_dir, range(11, 26), "--rollbacks=0")
+    assert undone == before[10:] + after[:12]
+    assert "came after 1" in refusal(capsys, run_dir, 26, "--rollbacks=0")
 
 
 def blow_up_logits(step, _loss):
