@@ -68,6 +68,7 @@ def test_the_logits_are_the_language_models_at_the_queries():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_small_model_learns_to_recall():
     # Guessing among a row's eight values would score an eighth.
     run = replace(RUN, model="attention_conv", lr=1e-2, vocab_size=128, steps=500, cycles=4)

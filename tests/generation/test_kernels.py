@@ -53,6 +53,7 @@ def recurrence(projected, weights, history, state):
     ],
 )
 @pytest.mark.parametrize("window", [WINDOW, 1])
+@pytest.mark.slow
 def test_steps_follow_the_recurrence(monkeypatch, backend, b, H, P, G, N, W, window):
     if b == 2:  # as if the batch filled the card, so that one program takes a whole head
         monkeypatch.setattr("mamba2_megatron.kernels.decode.stages.FULL_GRID", 1)

@@ -58,6 +58,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kind", "settings"), CASES)
+@pytest.mark.slow
 def test_transformers_computes_the_same_function(exported, kind, settings):
     ours = trained(**settings)
     folder, trust = exported(ours, shard_bytes=50_000), {"trust_remote_code": kind == WRAPPER}

@@ -19,6 +19,10 @@ pytestmark = pytest.mark.slow
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
 
 
+def exhaustive(*values):
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
+
+
 def compiled(capability, cases):
     command = [sys.executable, "-m", "tests.kernels.cross_compile", str(capability)]
     done = subprocess.run(
@@ -31,7 +35,7 @@ def compiled(capability, cases):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize("capability", [86, *exhaustive(80, 90, 100)])
 def test_every_kernel_fits_shared_memory(capability):
     cases = [
         dict(op="ssd", dtype="bfloat16"),
@@ -54,7 +58,7 @@ def test_every_kernel_fits_shared_memory(capability):
         assert [k for k in kernels if k[1] > SHARED_KIB[capability] * 1024] == [], case
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [90, *exhaustive(80)])
 def test_a_new_length_or_batch_compiles_nothing(capability):
     sizes = [(2, 256), (1, 1), (1, 17), (3, 128), (16, 2048), (1, 4099)]
     for op in "ssd", "conv", "norm", "elementwise":
@@ -64,7 +68,7 @@ def test_a_new_length_or_batch_compiles_nothing(capability):
         assert not any(later), (op, later)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["triton", *exhaustive("torch")])
 def test_torch_compile_sees_one_graph(backend):
     def layer(x, z, residual, taps, scale, seq_idx, **rest):
         x = causal_conv(x.flatten(2), taps, seq_idx=seq_idx, backend=backend).view(x.shape)

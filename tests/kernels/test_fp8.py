@@ -67,6 +67,7 @@ class Consumer(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("producer", ["gate", "residual", "gradient"])
+@pytest.mark.slow
 def test_a_cast_inside_a_norm_equals_one_after_it(backend, dtype, producer):
     caster, drafted = Caster(dtype, DEVICE), []
 

@@ -56,12 +56,14 @@ def test_the_three_forms_are_one_function(form):
 
 @on_each_backend
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow
 def test_the_released_head_shape(backend, dtype):
     check(ssd_inputs(dtype=dtype), backend)
 
 
 @on_each_backend
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow
 def test_every_argument_at_once(backend, dtype):
     H = HEADS // 2 * 4
     inputs = small_inputs(b=2, T=200, H=H, G=2, dtype=dtype, states=True)
@@ -91,7 +93,7 @@ def test_no_optional_argument(backend):
 @pytest.mark.parametrize("P", [16, 32, 64, 128])
 @pytest.mark.parametrize("N", [16, 32, 64, 128, 256])
 def test_every_tile_configuration(dtype, P, N):
-    size = {} if DEVICE == "cuda" else dict(T=150, H=1)  # the interpreter pays for each tile
+    size = {} if DEVICE == "cuda" else dict(T=150, H=2)  # the interpreter pays for each tile
     check(ssd_inputs(P=P, N=N, dtype=dtype, states=True, **size))
 
 

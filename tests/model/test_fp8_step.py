@@ -33,6 +33,7 @@ def test_products_are_exact_on_values_that_fp8_holds():
     assert torch.equal(w.grad.double(), expected)
 
 
+@pytest.mark.slow
 def test_gradients_stray_as_far_as_four_or_five_fewer_bits_explain():
     exact = train(replace(RUN, precision="fp32"))
     fp8, bf16 = (

@@ -110,6 +110,7 @@ def test_replicated_and_tied_weights_stay_identical_for_twenty_steps(ranks, layo
 
 
 @pytest.mark.parametrize("layout", ["tp=2 sp=1 cp=2", *slow(["dp=2 pp=2 keep_gathered=0"])])
+@pytest.mark.slow
 def test_bf16_stays_near_fp32(ranks, layout):
     run = Run(precision="bf16").on(layout)
     reports = ranks.run(run.world_size, train, run)

@@ -43,6 +43,7 @@ def with_and_without(run):
     return losses(run, ahead=True), losses(run, ahead=False)
 
 
+@pytest.mark.slow
 def test_on_one_rank():
     ahead, plain = with_and_without(Run(global_batch=4, precision="bf16", seq_len=8))
     assert ahead == plain

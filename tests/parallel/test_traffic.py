@@ -37,6 +37,7 @@ def traffic_of_each_block(run):
     ("layout", "each_way"),
     [("tp=2", ["allreduce"]), ("tp=2 sp=1", ["allgather", "reduce_scatter"])],
 )
+@pytest.mark.slow
 def test_a_tensor_parallel_block_synchronises_once_each_way(ranks, groups, layout, each_way):
     run = Run(replace(HYBRID, n_groups=groups)).on(layout)
     assert ranks.run(2, traffic_of_each_block, run) == [[(each_way, each_way)] * 4] * 2

@@ -113,6 +113,7 @@ def test_a_users_own_experiment_is_planned_and_named_in_the_command(plan, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_search_finds_what_trying_everything_finds():
     size = f"pattern={'M-' * 24} d_model=4096 mlp_width=16384 n_groups=4 seq_len=32768"
     fastest = {}

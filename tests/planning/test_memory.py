@@ -27,6 +27,7 @@ def test_a_layer_saves_the_planned_bytes(kind, variant):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_random_layers_save_the_planned_bytes():
     choices = {
         "pattern": ["MMM", "MMM", "***", "***", "---"],

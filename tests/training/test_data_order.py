@@ -235,6 +235,7 @@ def test_one_changed_word_between_the_probes_of_a_large_source_is_refused(tmp_pa
         check_changes(saved, config, identity)
 
 
+@pytest.mark.slow
 def test_a_forgotten_data_train_is_refused_past_ten_epochs():
     with pytest.raises(UserError, match=r"built-in corpus [\d,.]+ times.*data=builtin"):
         open_training_data(load_config(["model=mamba2_2_7b"]))

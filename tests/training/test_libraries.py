@@ -68,6 +68,7 @@ def test_a_deepspeed_run_exports(under_zero_3, tmp_path):
     torch.testing.assert_close(logits, load_model(under_zero_3)(tokens), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_under_deepspeed_the_guards_skip_and_roll_back(run_dir):
     guards = "train.steps=16", "guard.spike_factor=1.5", "guard.rollback_steps=3"
     fault = {0: partial(faults.scale_zero_losses, {2: float("nan"), 15: 10})}

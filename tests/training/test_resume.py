@@ -115,6 +115,7 @@ def test_a_change_is_named_unless_it_is_allowed(unbroken, override):
     check_changes(saved, load_config([*SMALL, override, f"run.allow_changes=[{name}]"]), saved.data)
 
 
+@pytest.mark.slow
 def test_data_is_known_by_its_content_not_its_path(tmp_path, unbroken):
     def identity(name, tokens):
         write_with_megatron(tmp_path / name, [tokens])
@@ -193,6 +194,7 @@ def test_consent_cannot_reshape_or_drop_weights(unbroken, override):
         check_changes(saved, config, saved.data)
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(unbroken, run_dir):
     first = Launched(run_dir, faults={0: partial(faults.stall, 4)})
     try:

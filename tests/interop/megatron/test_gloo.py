@@ -34,6 +34,7 @@ def run():
         pytest.param("cp=2 contiguous=1", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_a_layout_trains_exactly(run, layout):
     case = Case().on(layout)
     assert_trains_exactly(case, run(host.train, case))
