@@ -93,7 +93,7 @@ def test_no_optional_argument(backend):
 @pytest.mark.parametrize("P", [16, 32, 64, 128])
 @pytest.mark.parametrize("N", [16, 32, 64, 128, 256])
 def test_every_tile_configuration(dtype, P, N):
-    size = {} if DEVICE == "cuda" else dict(T=150, H=2)  # the interpreter pays for each tile
+    size = {} if DEVICE == "cuda" else dict(T=150)  # the interpreter pays for each tile
     check(ssd_inputs(P=P, N=N, dtype=dtype, states=True, **size))
 
 
