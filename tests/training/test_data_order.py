@@ -27,6 +27,8 @@ from tests.training.watched_runs import (
     watch,
 )
 
+pytestmark = pytest.mark.slow
+
 ANY_DATA = "run.allow_changes=[data.train,train.global_batch,train.seed]"
 
 
@@ -44,7 +46,6 @@ def by_source(batches):
     return Counter("abc"[first // 1000] for first in firsts(batches))
 
 
-@pytest.mark.slow
 def test_resumes_that_change_the_data_repeat_no_sample(run_dir, abc, capsys):
     a, b, c = abc
     settings = [
@@ -74,7 +75,6 @@ def test_resumes_that_change_the_data_repeat_no_sample(run_dir, abc, capsys):
         assert row["text"] is None
 
 
-@pytest.mark.slow
 def test_init_from_goes_on_in_the_sources_that_the_runs_share(tmp_path, abc, capsys):
     a, b, c = abc
     base, _ = watch(tmp_path / "base", f"data.train=[{a},{b}]")
@@ -90,7 +90,6 @@ def test_init_from_goes_on_in_the_sources_that_the_runs_share(tmp_path, abc, cap
     assert inspected_tokens(capsys, tmp_path / "third", range(1, 16)) == third
 
 
-@pytest.mark.slow
 def test_init_from_an_export_goes_on_as_from_its_run(tmp_path, abc):
     a, b, c = abc
     base, _ = watch(tmp_path / "base", f"data.train=[{a},{b}]")
@@ -106,7 +105,6 @@ def test_init_from_an_export_goes_on_as_from_its_run(tmp_path, abc):
     assert from_export == from_run and len(set(firsts(base + from_export))) == 160
 
 
-@pytest.mark.slow
 def test_a_rollback_past_a_change_keeps_the_new_mix_and_inspect_shows_the_spike(
     tmp_path, run_dir, capsys
 ):
@@ -131,7 +129,6 @@ def blow_up_logits(step, _loss):
     step.parameters["norm_f.weight"].detach().mul_(1e4)
 
 
-@pytest.mark.slow
 def test_inspect_follows_steps_that_no_checkpoint_holds(run_dir, abc, capsys):
     a, b, _ = abc
     crash = partial(faults.crash, 4)
@@ -148,7 +145,6 @@ def test_inspect_follows_steps_that_no_checkpoint_holds(run_dir, abc, capsys):
     assert "none of step 3" in refusal(capsys, run_dir, 3)
 
 
-@pytest.mark.slow
 def test_inspect_finds_its_files_by_content_and_prints_text_safely(tmp_path, capsys):
     texts = [f"{i} \x1b[2J" for i in range(9)]
     prepare(tmp_path / "project/web", write(tmp_path / "in.jsonl", jsonl(texts)))
@@ -195,7 +191,6 @@ def rewrite_in_place(path, _step, _loss):
     os.utime(path, ns=(0, 0))  # a coarse clock might not have moved
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("every", "ranks"), [(2, 2), (0, 1)])
 def test_a_file_rewritten_during_a_run_stops_it_before_the_next_save(run_dir, abc, every, ranks):
     rewrite = partial(faults._after_backward, {3}, partial(rewrite_in_place, f"{abc[0]}.bin"))
@@ -205,7 +200,6 @@ def test_a_file_rewritten_during_a_run_stops_it_before_the_next_save(run_dir, ab
     assert saved_steps(run_dir) == ([2] if every else [])
 
 
-@pytest.mark.slow
 def test_nodes_whose_copies_of_a_source_differ_are_refused(tmp_path, run_dir):
     nodes = {}
     for rank in range(2):
@@ -216,7 +210,6 @@ def test_nodes_whose_copies_of_a_source_differ_are_refused(tmp_path, run_dir):
     assert "Ranks 0 and 1 find different tokens" in output
 
 
-@pytest.mark.slow
 def test_one_changed_word_between_the_probes_of_a_large_source_is_refused(tmp_path, run_dir):
     texts = [f"{i} " + "the same words " * 700 for i in range(450)]
 
@@ -235,7 +228,6 @@ def test_one_changed_word_between_the_probes_of_a_large_source_is_refused(tmp_pa
         check_changes(saved, config, identity)
 
 
-@pytest.mark.slow
 def test_a_forgotten_data_train_is_refused_past_ten_epochs():
     with pytest.raises(UserError, match=r"built-in corpus [\d,.]+ times.*data=builtin"):
         open_training_data(load_config(["model=mamba2_2_7b"]))

@@ -15,9 +15,10 @@ from tests.training.runs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("ranks", "value"), [(1, float("inf")), (2, float("nan"))])
-@pytest.mark.slow
 def test_all_ranks_skip_a_step_that_is_not_finite_on_one(run_dir, ranks, value):
     fault = {ranks - 1: partial(faults.poison_gradient, {3}, value)}
     overrides = "checkpoint.every=1", "checkpoint.keep=null"
@@ -28,7 +29,6 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(run_dir, ranks, value):
     assert column(run_dir, "loss")[-1] < column(run_dir, "loss")[2]
 
 
-@pytest.mark.slow
 def test_a_resume_remembers_skipped_steps(tmp_path, run_dir):
     fault = {0: partial(faults.poison_gradient, {3})}
     train(tmp_path / "unbroken", faults=fault)

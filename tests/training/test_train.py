@@ -17,6 +17,8 @@ from mamba2_megatron.model.size import flops_per_token
 from tests.data.helpers import write_with_megatron
 from tests.training.runs import CPU_ENV, ROOT, SMALL, column, rows, saved_steps, tensors, train
 
+pytestmark = pytest.mark.slow
+
 
 def mean_loss(model, tokens):
     return cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
@@ -70,7 +72,6 @@ def test_config_yaml_holds_the_settings_as_they_were_resolved(unbroken):
     assert (saved["precision"], saved["micro_batch"], saved["steps"]) == ("fp32", 4, 8)
 
 
-@pytest.mark.slow
 def test_progress_validation_by_source_and_a_trace(tmp_path, run_dir):
     for name, token in (("seen", 7), ("unseen", 9)):
         write_with_megatron(tmp_path / name, [[token] * 200])
@@ -96,7 +97,6 @@ def test_progress_validation_by_source_and_a_trace(tmp_path, run_dir):
     assert any("adamw" in event["name"] for event in json.loads(trace.read_text())["traceEvents"])
 
 
-@pytest.mark.slow
 def test_checkpoints_come_by_time_and_as_milestones(run_dir):
     train(
         run_dir, "checkpoint.every=99", "checkpoint.every_minutes=1e-9", "checkpoint.keep_every=3"
@@ -104,7 +104,6 @@ def test_checkpoints_come_by_time_and_as_milestones(run_dir):
     assert saved_steps(run_dir) == [3, 6, 7, 8]
 
 
-@pytest.mark.slow
 def test_init_from_takes_the_architecture_and_weights_and_is_then_not_needed(halfway, tmp_path):
     new, weights = tmp_path / "new", tensors(halfway)
     overrides = f"train.init_from={halfway}", "optim.lr=0"
@@ -131,7 +130,6 @@ def test_no_new_run_starts_inside_a_checkpoint(halfway):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.slow
 def test_bad_data_gets_one_message_and_no_traceback(tmp_path, run_dir, ranks):
     write_with_megatron(tmp_path / "wide", [[5] * 99 + [9999] + [5] * 99])
     for prefix, message in (("absent", "absent.idx does not exist"), ("wide", "9999")):
@@ -142,7 +140,6 @@ def test_bad_data_gets_one_message_and_no_traceback(tmp_path, run_dir, ranks):
     assert not rows(run_dir)
 
 
-@pytest.mark.slow
 def test_wandb_gets_every_row_offline_under_one_id(run_dir):
     pytest.importorskip("wandb")
     overrides = "run.wandb.project=test", "run.wandb.offline=true"
@@ -157,7 +154,6 @@ def test_wandb_gets_every_row_offline_under_one_id(run_dir):
     assert all(repr(loss).encode() in recorded for loss in column(run_dir, "loss"))
 
 
-@pytest.mark.slow
 def test_train_py_needs_no_arguments_and_its_loss_falls(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "train.py"], cwd=tmp_path, env=os.environ | CPU_ENV, check=True
