@@ -25,6 +25,7 @@ from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.model.size import flops_per_token
 from mamba2_megatron.parallel.mesh import Mesh
+from mamba2_megatron.training.determinism import deterministic_algorithms, wants_determinism
 from mamba2_megatron.training.report import peak_tflops
 from mamba2_megatron.training.step import TrainStep
 
@@ -115,7 +116,9 @@ def main() -> None:
     report["results"], peers = {}, {}
     for case in args.case or CASES:
         config = load_config(case.split()).for_ranks(1)
-        ours = measure(config, partial(our_step, config, args.micro_batches), args.micro_batches)
+        build = partial(our_step, config, args.micro_batches)
+        with deterministic_algorithms(wants_determinism(config, GPU.type)):
+            ours = measure(config, build, args.micro_batches)
         row = report["results"][case] = {"ours": ours}
         line = f"{case}: {ours['wall_ms']:.1f} ms, {ours['gpu_ms']:.1f} of them on the GPU"
         if not args.no_peer and set(config.model.pattern) == {"M"}:

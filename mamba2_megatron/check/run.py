@@ -26,7 +26,7 @@ from mamba2_megatron.check.trial import trial_config
 from mamba2_megatron.config.training import GuardConfig
 from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.runtime.launch import Launch
-from mamba2_megatron.training.determinism import make_deterministic, restoring_determinism
+from mamba2_megatron.training.determinism import deterministic_algorithms
 
 
 def check_machines(
@@ -38,7 +38,6 @@ def check_machines(
     with (
         DistributedRuntime(launch, guard) as runtime,
         closing(Session(runtime, timeout)) as session,
-        restoring_determinism(),
     ):
         session.decide(_own_facts(session), partial(_start, session, folder, output))
         check_matmul(session)
@@ -49,9 +48,9 @@ def check_machines(
 
         config = trial_config(session.device)
         check_kernels(session, config.model, plugins)
-        make_deterministic()  # after the kernels' references, which need not be
-        check_layouts(session, config)
-        check_resume(session, config, folder)
+        with deterministic_algorithms():
+            check_layouts(session, config)
+            check_resume(session, config, folder)
         # Launchers kill the ranks that outlive the first to fail, so all wait for the report.
         return session.decide(None, lambda _: _finish(session, output))
 

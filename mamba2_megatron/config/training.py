@@ -77,7 +77,8 @@ class TrainConfig:
     cuda_graphs: bool = True  # replay the passes without Python
     seed: int = 0
     z_loss: float = 0.0  # times the squared log-normaliser of the logits, added to the loss
-    deterministic: bool = False  # attention on a GPU needs it to repeat bit for bit
+    # Attention on a GPU needs it to repeat bit for bit. By default, on where that costs under 2%.
+    deterministic: bool | None = None
     init_from: str | None = None
     branch_from: str | None = None  # a checkpoint to go on from, in a new run folder
     phases: list[PhaseConfig] = field(default_factory=list)  # those after the first

@@ -74,6 +74,10 @@ class LayerKind(ABC):
     def multiply_adds(self, seq_len: int) -> int:
         """For one token's forward pass: what the model needs, whatever a kernel spends."""
 
+    def nondeterministic_multiply_adds(self, seq_len: int) -> int:
+        """Of those, the ones whose gradients on a GPU repeat only with `train.deterministic`."""
+        return 0
+
     def new_cache(self, rows: int, capacity: int, like: Tensor) -> Cache | None:
         """What a layer keeps while generating `capacity` tokens, or None if it needs nothing."""
         raise UserError(

@@ -19,7 +19,7 @@ from mamba2_megatron.runtime.launch import Exit, Launch, StopRequest
 from mamba2_megatron.runtime.threads import using_share_of_cores
 from mamba2_megatron.training.batches import Batches
 from mamba2_megatron.training.data_order import require_same_data
-from mamba2_megatron.training.determinism import make_deterministic, restoring_determinism
+from mamba2_megatron.training.determinism import deterministic_algorithms, wants_determinism
 from mamba2_megatron.training.engine import Engine, TorchEngine
 from mamba2_megatron.training.failures import explained
 from mamba2_megatron.training.initial import OpenInitialWeights
@@ -45,7 +45,6 @@ def train(
         ExitStack() as held,
         DistributedRuntime(launch, config.guard) as runtime,
         explained(config, runtime),
-        restoring_determinism(),
     ):
         warn_of_untested_torch(torch.__version__, runtime.device.type)  # only rank 0 logs warnings
         with runtime.same_on_every_node():
@@ -82,8 +81,6 @@ def _train(
     with runtime.same_on_every_node():
         data = PhaseData(config, start)
         _check_kernels(config, runtime.device)
-    if config.train.deterministic:  # after the check, whose references need not be
-        make_deterministic()
     require_same_data(data.identities(), runtime)
     if saved:
         check_start(config, data, saved, is_parent)
@@ -124,7 +121,8 @@ def _train_phase(
     config = state.config
     batches = Batches(state.data, config.train.global_batch, mesh)
     trainer = Trainer(config, runtime, state.data, batches, state.engine, state, report)
-    with explained(config, runtime):
+    deterministic = wants_determinism(config, runtime.device.type)
+    with explained(config, runtime), deterministic_algorithms(deterministic):
         try:
             return trainer.run(stop)
         except (UserError, TransientError):

@@ -115,6 +115,10 @@ class AttentionKind(LayerKind):
         widths = _widths(self.config)
         return self.config.d_model * (sum(widths.values()) + widths["q"]) + widths["q"] * seq_len
 
+    def nondeterministic_multiply_adds(self, seq_len: int) -> int:
+        """The fastest kernels add up the gradient of q in no fixed order."""
+        return _widths(self.config)["q"] * seq_len
+
     def check(self) -> None:
         config, P = self.config, self.config.attn_head_dim
         if config.attn_heads is None:
