@@ -86,29 +86,35 @@ def scaled_mm(
 
 
 def flash_attention_forward(
-    qkv: Sequence[Tensor], cu_seqlens: Tensor, longest: int
+    qkv: Sequence[Tensor], cu_seqlens: Tensor, longest: int, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """Causal attention within documents, on (tokens, heads, P): the output, and its log-sums.
 
     torch's `varlen_attn` makes this call and the next, but leaves the next to autograd.
     """
     found = torch.ops.aten._flash_attention_forward(
-        *qkv, **_causal_within(cu_seqlens, longest), return_debug_mask=False
+        *qkv, **_causal_within(cu_seqlens, longest, scale), return_debug_mask=False
     )
     return found[0], found[1]
 
 
 def flash_attention_backward(
-    dy: Tensor, qkv: Sequence[Tensor], y: Tensor, log_sums: Tensor, cu_seqlens: Tensor, longest: int
+    dy: Tensor,
+    qkv: Sequence[Tensor],
+    y: Tensor,
+    log_sums: Tensor,
+    cu_seqlens: Tensor,
+    longest: int,
+    scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v."""
     no_dropout = dy.new_empty(2, dtype=torch.uint64)
-    causal = _causal_within(cu_seqlens, longest)
+    causal = _causal_within(cu_seqlens, longest, scale)
     return torch.ops.aten._flash_attention_backward(
         dy, *qkv, y, log_sums, **causal, rng_state=no_dropout, unused=no_dropout
     )
 
 
-def _causal_within(cu_seqlens: Tensor, longest: int) -> dict[str, Any]:
+def _causal_within(cu_seqlens: Tensor, longest: int, scale: float | None) -> dict[str, Any]:
     bounds = dict(cum_seq_q=cu_seqlens, cum_seq_k=cu_seqlens, max_q=longest, max_k=longest)
-    return dict(bounds, dropout_p=0.0, is_causal=True)
+    return dict(bounds, dropout_p=0.0, is_causal=True, scale=scale)

@@ -92,7 +92,7 @@ def test_aten_flash_attention_takes_our_arguments():
     """On the meta device, so only names and shapes. The tests of attention on a GPU see values."""
     q = torch.empty(10, 4, 64, dtype=torch.bfloat16, device="meta")
     k = v = q[:, :2]
-    bounds = torch.empty(3, dtype=torch.int32, device="meta"), 6
+    bounds = torch.empty(3, dtype=torch.int32, device="meta"), 6, 0.1
     y, log_sums = torch_internals.flash_attention_forward([q, k, v], *bounds)
     assert (y.shape, log_sums.shape, log_sums.dtype) == (q.shape, (4, 10), torch.float32)
     gradients = torch_internals.flash_attention_backward(y, [q, k, v], y, log_sums, *bounds)

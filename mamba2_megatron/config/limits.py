@@ -18,7 +18,7 @@ MOST_MODEL_PARALLEL_RANKS = 2**16
 
 LIMITS = {
     256: ("model.expand", "model.d_conv", "model.attn_conv"),
-    2**14: ("model.d_state", "model.head_dim", "model.attn_heads"),
+    2**14: ("model.d_state", "model.head_dim", "model.mamba_heads", "model.attn_heads"),
     2**16: ("model.d_model",),
     2**20: ("model.mlp_width", "train.global_batch", "train.micro_batch"),
     2**22: ("model.vocab_size",),

@@ -22,10 +22,17 @@ class ModelConfig:
     tie_embeddings: bool = True
     norm_eps: float = 1e-5
 
+    # Granite's constants, under its names.
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0  # of every layer's output
+    attention_multiplier: float | None = None  # of the scores; by default, 1 / √attn_head_dim
+    logits_scaling: float = 1.0  # divides the logits
+
     d_state: int = 128
     head_dim: int = 64
     n_groups: int = 1
     expand: int = 2
+    mamba_heads: int | None = None  # sets the inner width, in place of expand
     d_conv: int = 4
 
     attn_head_dim: int = 64
@@ -49,10 +56,10 @@ class ModelConfig:
 
     @property
     def d_inner(self) -> int:
-        return self.expand * self.d_model
+        return self.mamba_heads * self.head_dim if self.mamba_heads else self.expand * self.d_model
 
     @property
-    def mamba_heads(self) -> int:
+    def ssd_heads(self) -> int:
         return self.d_inner // self.head_dim
 
     @property

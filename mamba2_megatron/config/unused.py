@@ -84,6 +84,9 @@ def _unused_by_model(config: Config) -> Iterator[Unused]:
         f"no layer of model.pattern={model.pattern} reads it",
         "add it to the `settings` of the plugin's kind" if model.plugins else "add one that does",
     )
+    if model.mamba_heads is not None:
+        cause = "model.mamba_heads"
+        yield Unused(["model.expand"], cause, f"{cause} replaces it", f"set {cause}=null")
     if model.rotary_fraction == 0:
         cause = "model.rotary_fraction"
         yield Unused(["model.rotary_base"], cause, f"{cause} is 0", "raise that")

@@ -68,7 +68,7 @@ class Decoder:
         assert hidden.update is not None
         norm, head = self.model.norm_f, self.model.head_weight
         logits, _ = normed_projection(
-            hidden.residual[:, 0], hidden.update[:, 0], norm.weight, head, eps=norm.eps
+            hidden.residual[:, 0], hidden.update[:, 0], norm.scale, head, eps=norm.eps
         )
         self._counters += 1
         return logits

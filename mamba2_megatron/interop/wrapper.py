@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
@@ -80,7 +79,7 @@ class WrapperForCausalLM(PreTrainedModel, GenerationMixin):
         if input_ids is not None and inputs_embeds is None:
             residual = self.model.embed(input_ids)
         elif input_ids is None and inputs_embeds is not None:
-            residual = inputs_embeds.to(torch.promote_types(inputs_embeds.dtype, torch.float32))
+            residual = self.model.first_residual(inputs_embeds)
         else:
             raise ValueError("Give exactly one of input_ids and inputs_embeds.")
         # Padding is a document of its own, so the text does not see it.

@@ -30,26 +30,28 @@ def rotate(
     return rotary(q, cos, sin), rotary(k, cos, sin)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, context: SequenceContext) -> Tensor:
-    """Within each document. No mask is ever built."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, context: SequenceContext, scale: float | None = None
+) -> Tensor:
+    """Within each document. No mask is ever built. The scores' `scale` is 1 / √P by default."""
     documents = context.documents
     if q.is_cuda and q.dtype in (torch.bfloat16, torch.float16):
         if documents is None:
-            return _attend_rows(q, k, v)
-        return PackedAttention.apply(q, k, v, documents, context.run_eagerly)
+            return _attend_rows(q, k, v, scale)
+        return PackedAttention.apply(q, k, v, documents, context.run_eagerly, scale)
     # The other fused kernels do not take grouped queries in every supported torch.
     if k.shape[2] != q.shape[2]:
         k, v = (t.repeat_interleave(q.shape[2] // t.shape[2], dim=2) for t in (k, v))
     if documents is None:
-        return _attend_rows(q, k, v)
+        return _attend_rows(q, k, v, scale)
     pieces = (t.flatten(0, 1)[None].split(documents.lengths, dim=1) for t in (q, k, v))
-    y = torch.cat([_attend_rows(*document) for document in zip(*pieces, strict=True)], dim=1)
-    return y.reshape(q.shape)
+    attended = [_attend_rows(q, k, v, scale) for q, k, v in zip(*pieces, strict=True)]
+    return torch.cat(attended, dim=1).reshape(q.shape)
 
 
-def _attend_rows(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_rows(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     grouped = q.shape[2] != k.shape[2]
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     with sdpa_kernel(FASTEST_FIRST, set_priority=True):
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
     return y.transpose(1, 2)

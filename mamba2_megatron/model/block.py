@@ -23,7 +23,7 @@ from mamba2_megatron.parallel.param_spec import Role, by_parameter, local_shape
 class Hidden(NamedTuple):
     """What passes from layer to layer."""
 
-    residual: Tensor  # (b, T, d) fp32
+    residual: Tensor  # (b, T, d) fp32, divided by model.residual_multiplier
     update: Tensor | None = None  # the last layer's, which the next norm adds as it reads both
     update_caster: Caster | None = None  # under FP8, of the update's gradient
     aux_loss: Tensor | None = None  # (b, T), summed over the layers so far
@@ -34,14 +34,26 @@ class Hidden(NamedTuple):
 
 
 class AddNorm(nn.Module):
-    """Add the last layer's update to the residual, and normalise the sum, in one pass."""
+    """Add the last layer's update to the residual, and normalise the sum, in one pass.
 
-    def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
+    No update is ever multiplied by `residual_multiplier`. The residual starts out divided by it
+    instead, which an RMS norm does not notice once its epsilon is in the same units.
+    """
+
+    def __init__(self, config: ModelConfig, compute: ComputeConfig, divisor: float = 1.0) -> None:
         super().__init__()
-        self.eps = config.norm_eps
+        self.eps = config.norm_eps / config.residual_multiplier**2
+        self.divisor = divisor
         self.weight = nn.Parameter(torch.empty(config.d_model))
         scale = init.norm_scale("weight", config.d_model)
         self.param_spec = replace(scale, split=None, partial_gradient=compute.tp.sequence)
+
+    @property
+    def scale(self) -> Tensor:
+        """The weight over the divisor: dividing one vector spares dividing the output."""
+        if self.divisor == 1:
+            return self.weight
+        return self.weight.to(torch.promote_types(self.weight.dtype, torch.float32)) / self.divisor
 
     def forward(
         self, hidden: Hidden, consumer: Tensor, caster: Caster | None = None
@@ -52,7 +64,7 @@ class AddNorm(nn.Module):
         return add_norm(
             hidden.residual,
             hidden.update,
-            self.weight,
+            self.scale,
             dtype=torch.get_autocast_dtype(device) if autocast else consumer.dtype,
             eps=self.eps,
             caster=caster,

@@ -49,7 +49,15 @@ class KVCache:
     def clear(self) -> None:
         """The mask hides whatever is left."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        scale: float | None = None,
+    ) -> Tensor:
         """Keep k and v (b, T, heads, P) at `positions`, and attend under `mask` (b, T, keys)."""
         self.keys.index_copy_(2, positions, k.transpose(1, 2))
         self.values.index_copy_(2, positions, v.transpose(1, 2))
@@ -58,8 +66,9 @@ class KVCache:
         # The queries of one key head are laid end to end, so that the cache is never copied.
         q = q.transpose(1, 2).reshape(b, -1, sharing * T, P)
         k, v = (t[:, :, : mask.shape[2]] for t in (self.keys, self.values))
+        mask = mask.repeat(1, sharing, 1)[:, None]
         with sdpa_kernel(
             [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
         ):
-            y = F.scaled_dot_product_attention(q, k, v, mask.repeat(1, sharing, 1)[:, None])
+            y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         return y.reshape(b, heads, T, P).transpose(1, 2)

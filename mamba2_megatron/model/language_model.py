@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +52,7 @@ class LanguageModel(nn.Module):
                 Block(kinds[letter], index, compute.of_layer(index, len(config.pattern)))
                 for index, letter in enumerate(config.pattern)
             )
-            self.norm_f = AddNorm(config, compute)
+            self.norm_f = AddNorm(config, compute, divisor=config.logits_scaling)
             self.lm_head = None
             if not config.tie_embeddings:
                 self.lm_head = ColumnParallelLinear([head], ComputeConfig(self.tp))  # never FP8
@@ -103,11 +103,15 @@ class LanguageModel(nn.Module):
         return loss if aux_loss is None else loss + aux_loss
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """The first residual, in fp32 at least."""
         if tokens.ndim != 2:
             raise ValueError(f"tokens must be (batch, length), not {tuple(tokens.shape)}")
-        embedded = self.embedding(tokens)
-        return embedded.to(torch.promote_types(embedded.dtype, torch.float32))
+        return self.first_residual(self.embedding(tokens))
+
+    def first_residual(self, embedded: Tensor) -> Tensor:
+        """In fp32 at least, and in the units that `AddNorm` expects."""
+        wide = torch.promote_types(embedded.dtype, torch.float32)
+        factor = self.config.embedding_multiplier / self.config.residual_multiplier
+        return embedded.to(wide) if factor == 1 else _ScaledCast.apply(embedded, factor, wide)
 
     def run_layers(
         self, residual: Tensor, context: SequenceContext, layers: Iterable[int] | None = None
@@ -181,3 +185,17 @@ class LanguageModel(nn.Module):
                 )
             documents = None
         return SequenceContext.of(documents, device)
+
+
+class _ScaledCast(torch.autograd.Function):
+    """`x.to(dtype) * factor`, in one pass each way where autograd would take two."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
+        ctx.factor = factor
+        ctx.dtype = x.dtype
+        return x * x.new_full((1,), factor, dtype=dtype)  # unlike a scalar, a vector promotes x
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return torch.mul(dy, ctx.factor, out=dy.new_empty(dy.shape, dtype=ctx.dtype)), None, None

@@ -29,13 +29,15 @@ class PackedAttention(torch.autograd.Function):
         v: Tensor,
         documents: PackedDocuments,
         run_eagerly: RunEagerly,
+        scale: float | None,
     ) -> Tensor:
         b, T, heads, _ = q.shape
         y, log_sums = q.new_empty(q.shape), empty(q, heads, b * T)
-        run_eagerly(partial(_forward, documents), log_sums, q, k, v, y)
+        run_eagerly(partial(_forward, documents, scale), log_sums, q, k, v, y)
         ctx.save_for_backward(log_sums, q, k, v, y)
         ctx.documents = documents
         ctx.run_eagerly = run_eagerly
+        ctx.scale = scale
         ctx.slots_of_inputs = [slot_of(t) for t in (q, k, v)]
         return y
 
@@ -44,21 +46,25 @@ class PackedAttention(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         log_sums, *qkv, y = ctx.saved_tensors
         gradients = list(map(new_gradient, ctx.slots_of_inputs, qkv))
-        launch = partial(_backward, ctx.documents)
+        launch = partial(_backward, ctx.documents, ctx.scale)
         ctx.run_eagerly(launch, log_sums, dy.contiguous(), *qkv, y, *gradients)
-        return *gradients, None, None
+        return *gradients, None, None, None
 
 
-def _forward(documents: PackedDocuments, log_sums: Tensor, *tensors: Tensor) -> None:
+def _forward(
+    documents: PackedDocuments, scale: float | None, log_sums: Tensor, *tensors: Tensor
+) -> None:
     *qkv, y = (t.flatten(0, 1) for t in tensors)
-    found = flash_attention_forward(qkv, *_bounds(documents))
+    found = flash_attention_forward(qkv, *_bounds(documents), scale)
     y.copy_(found[0])
     log_sums.copy_(found[1])
 
 
-def _backward(documents: PackedDocuments, log_sums: Tensor, *tensors: Tensor) -> None:
+def _backward(
+    documents: PackedDocuments, scale: float | None, log_sums: Tensor, *tensors: Tensor
+) -> None:
     dy, *qkv, y, dq, dk, dv = (t.flatten(0, 1) for t in tensors)
-    found = flash_attention_backward(dy, qkv, y, log_sums, *_bounds(documents))
+    found = flash_attention_backward(dy, qkv, y, log_sums, *_bounds(documents), scale)
     for target, gradient in zip((dq, dk, dv), found, strict=True):
         target.copy_(gradient)
 

@@ -49,7 +49,8 @@ def attention(u, w, config):
         return torch.cat([pairs.real, pairs.imag, x[..., 2 * half :]], dim=-1)
 
     kv = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
-    scores = torch.einsum("ihp,jhp->hij", rotate(q), rotate(k)[:, kv]) / P**0.5
+    scores = torch.einsum("ihp,jhp->hij", rotate(q), rotate(k)[:, kv])
+    scores = scores * (config.attention_multiplier or P**-0.5)
     scores = scores.masked_fill(torch.ones(T, T).triu(1).bool(), -torch.inf)
     return torch.einsum("hij,jhp->ihp", scores.softmax(-1), v[:, kv]).flatten(1)
 
@@ -60,15 +61,15 @@ def mlp(u, w, config):
 
 
 def document_logits(config, weights, tokens):
-    h = weights["embedding.weight"][tokens]
+    h = weights["embedding.weight"][tokens] * config.embedding_multiplier
     for index, letter in enumerate(config.pattern):
         prefix = f"layers.{index}.mixer."
         w = {name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)}
         mixer = {"M": mamba, "*": attention, "-": mlp}[letter]
         u = rms_norm(h, weights[f"layers.{index}.norm.weight"])
-        h = h + mixer(u, w, config) @ w["out_proj.weight"].T
+        h = h + config.residual_multiplier * mixer(u, w, config) @ w["out_proj.weight"].T
     head = weights["embedding.weight" if config.tie_embeddings else "lm_head.weight"]
-    return rms_norm(h, weights["norm_f.weight"]) @ head.T
+    return rms_norm(h, weights["norm_f.weight"]) @ head.T / config.logits_scaling
 
 
 def logits(config, weights, tokens, documents=None):

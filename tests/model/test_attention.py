@@ -27,14 +27,16 @@ def test_fused_attention_and_its_gradients(device, dtype, tolerance, kv_heads, p
     heads, dy = [4, kv_heads, kv_heads], torch.randn(2, 320, 4, 64).to(dtype)
     numbers = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in LENGTHS]) * packed
     context = SequenceContext.of(numbers if packed else None, qkv.device)
+    scale = None if kv_heads == 4 else 0.2
     with Operations() as operations:
-        y = attend(*qkv.split(heads, dim=2), context)
+        y = attend(*qkv.split(heads, dim=2), context, scale)
     y.backward(dy.to(device))
 
     exact = qkv.detach().cpu().double().requires_grad_()
     q, k, v = (t.repeat_interleave(4 // t.shape[2], dim=2) for t in exact.split(heads, dim=2))
     visible = (numbers[:, None, :, None] == numbers[:, None, None, :]).tril()
-    scores = torch.einsum("bihp,bjhp->bhij", q, k).masked_fill(~visible, -torch.inf) / 8
+    scores = torch.einsum("bihp,bjhp->bhij", q, k) * (scale or 1 / 8)
+    scores = scores.masked_fill(~visible, -torch.inf)
     expected = torch.einsum("bhij,bjhp->bihp", scores.softmax(-1), v)
     expected.backward(dy.double())
     assert relative_error(y, expected) < tolerance

@@ -55,7 +55,7 @@ def test_transformers_computes_the_same_logits_from_our_state_dict(groups):
             vocab_size=config.vocab_size,
             hidden_size=config.d_model,
             num_hidden_layers=2,
-            num_heads=config.mamba_heads,
+            num_heads=config.ssd_heads,
             head_dim=config.head_dim,
             state_size=config.d_state,
             n_groups=groups,

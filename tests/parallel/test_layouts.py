@@ -79,6 +79,7 @@ def test_recomputation_on_each_axis(ranks, layout, recompute):
         ("tp=2", {"n_groups": 4}),
         ("tp=4 sp=1", {"n_groups": 4, "attn_kv_heads": 4}),
         ("tp=4", {"attn_kv_heads": 1}),
+        ("tp=2 sp=1 pp=2", {"mamba_heads": 6, "residual_multiplier": 0.2, "logits_scaling": 6}),
         ("tp=2 pp=2", {"tie_embeddings": False, "mlp": "relu2", "attn_conv": 0}),
         ("cp=2", {"attn_heads": 3, "attn_kv_heads": 1, "rotary_fraction": 1}),
         ("tp=2 dp=4", {"head_dim": 16}),  # some ranks hold no row of A_log

@@ -46,7 +46,7 @@ class Bamba(Format):
             "partial_rotary_factor": fraction,  # for 4.x
             "attn_layer_indices": attention_indices(config.pattern[::2]),
             "mamba_d_state": config.d_state,
-            "mamba_n_heads": config.mamba_heads,
+            "mamba_n_heads": config.ssd_heads,
             "mamba_d_head": config.head_dim,
             "mamba_n_groups": config.n_groups,
             "mamba_expand": config.expand,

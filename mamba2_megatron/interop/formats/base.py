@@ -92,7 +92,15 @@ class Format(ABC):
 
     kinds: ClassVar[tuple[type[LayerKind], ...]]  # exactly these, and none of their subclasses
     any_value: ClassVar[frozenset[str]]  # the model settings that it expresses whatever they are
-    only_value: ClassVar[dict[str, Any]] = {"ablation": AblationConfig(), "options": {}}
+    only_value: ClassVar[dict[str, Any]] = {
+        "ablation": AblationConfig(),
+        "options": {},
+        "mamba_heads": None,
+        "embedding_multiplier": 1,
+        "residual_multiplier": 1,
+        "attention_multiplier": None,
+        "logits_scaling": 1,
+    }
 
     # Their names for the modules.
     embedding: ClassVar[str]

@@ -28,7 +28,7 @@ class Mamba2(Format):
             "tie_word_embeddings": config.tie_embeddings,
             "layer_norm_epsilon": config.norm_eps,
             "state_size": config.d_state,
-            "num_heads": config.mamba_heads,
+            "num_heads": config.ssd_heads,
             "head_dim": config.head_dim,
             "n_groups": config.n_groups,
             "expand": config.expand,

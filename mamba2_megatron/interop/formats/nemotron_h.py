@@ -52,7 +52,7 @@ class NemotronH(Format):
             "tie_word_embeddings": False,
             "layer_norm_epsilon": config.norm_eps,
             "ssm_state_size": config.d_state,
-            "mamba_num_heads": config.mamba_heads,
+            "mamba_num_heads": config.ssd_heads,
             "mamba_head_dim": config.head_dim,
             "n_groups": config.n_groups,
             "expand": config.expand,

@@ -33,7 +33,7 @@ class AblatedMixer(Mixer):
         super().__init__()
         self.config = config
         self.recompute = compute.recompute == "selective"
-        d, inner, H = config.d_model, config.d_inner, config.mamba_heads
+        d, inner, H = config.d_model, config.d_inner, config.ssd_heads
         self.shapes = input_shapes(config)
         first, convolved, second = projected_rows(config)
         channels = sum(convolved.values())
@@ -78,7 +78,7 @@ class AblatedMixer(Mixer):
         B, C = self.features(B, C, start=context.cp.rank * T)
         # ssd takes an x for each head, and as many copies of B as of C.
         groups = max(B.shape[2], C.shape[2])
-        x, B, C = _repeated(x, config.mamba_heads), _repeated(B, groups), _repeated(C, groups)
+        x, B, C = _repeated(x, config.ssd_heads), _repeated(B, groups), _repeated(C, groups)
         y = self._scan(x, dt, B, C, context).flatten(2)
         if self.norm is None:
             return swiglu(y, z)
@@ -132,7 +132,7 @@ def input_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
     own, K = HEAD_PATTERNS[config.ablation.heads], config.ablation.key_width(config.d_state)
     widths = {"x": config.head_dim, "B": K, "C": K}
     return {
-        name: (config.mamba_heads if name in own else config.n_groups, width)
+        name: (config.ssd_heads if name in own else config.n_groups, width)
         for name, width in widths.items()
     }
 
@@ -140,7 +140,7 @@ def input_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
 def projected_rows(config: ModelConfig) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
     """The parts of the input projection, of the convolution, and of the projection from x."""
     x, B, C = (copies * width for copies, width in input_shapes(config).values())
-    z, dt = config.d_inner, config.mamba_heads
+    z, dt = config.d_inner, config.ssd_heads
     if config.ablation.sequential:
         return dict(z=z, x=x), dict(x=x), dict(B=B, C=C, dt=dt)
     return dict(z=z, x=x, B=B, C=C, dt=dt), dict(x=x, B=B, C=C), {}

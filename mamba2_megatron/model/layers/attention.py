@@ -43,6 +43,7 @@ class Attention(Mixer):
         super().__init__()
         self.index = index
         self.rotary_dim, self.rotary_base = config.rotary_dim, config.rotary_base
+        self.scale = config.attention_multiplier
         widths = _widths(config)
         shared = ("k", "v") if config.kv_heads == 1 and compute.tp.size > 1 else ()
         in_proj = init.input_projection(widths, config.d_model, shared)
@@ -67,9 +68,10 @@ class Attention(Mixer):
             start = 0 if decoding is None else decoding.positions[0]
             q, k = rotate(q, k, start, self.rotary_dim, self.rotary_base)
         if decoding is None:
-            y = attend(q, k, v, context)
+            y = attend(q, k, v, context, self.scale)
         else:
-            y = decoding.caches[self.index].kv.attend(q, k, v, decoding.positions, decoding.mask)
+            cache = decoding.caches[self.index].kv
+            y = cache.attend(q, k, v, decoding.positions, decoding.mask, self.scale)
         return self.out_proj(scatter_sequence(y, heads, context.cp).flatten(2))
 
     def fp8_casters(self) -> tuple[Caster | None, Caster | None]:
@@ -101,6 +103,7 @@ class AttentionKind(LayerKind):
         "attn_heads",
         "attn_kv_heads",
         "attn_conv",
+        "attention_multiplier",
         "rotary_fraction",
         "rotary_base",
     )

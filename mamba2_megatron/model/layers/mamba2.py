@@ -46,6 +46,7 @@ class Mamba2(Mixer):
     """(b, T, d_model) -> (b, T, d_model). Its state dict and argument names follow mamba_ssm's.
 
     Args:
+        nheads: sets the inner width, in place of `expand`.
         residual_branches: how many layers add to the residual. `out_proj` starts smaller by its
             square root.
         recompute: find SSD's states again for the backward pass, and keep none.
@@ -61,6 +62,7 @@ class Mamba2(Mixer):
         headdim: int = 64,
         *,
         ngroups: int = 1,
+        nheads: int | None = None,
         A_init_range: tuple[float, float] = init.A_RANGE,
         dt_min: float = init.DT_MIN,
         dt_max: float = init.DT_MAX,
@@ -75,11 +77,11 @@ class Mamba2(Mixer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        d_inner = expand * d_model
+        d_inner = expand * d_model if nheads is None else nheads * headdim
         whole = MambaWidths(d_inner // headdim, headdim, ngroups, d_state)
         if d_inner % headdim or whole.heads % ngroups:
             raise ValueError(
-                f"expand x d_model ({d_inner}) must be a multiple of "
+                f"the inner width ({d_inner}) must be a multiple of "
                 f"headdim x ngroups ({headdim} x {ngroups})"
             )
         self.d_model, self.d_inner, self.d_state, self.headdim = d_model, d_inner, d_state, headdim
@@ -189,18 +191,18 @@ class SsdKind(LayerKind):
     letter = "M"
     name = "Mamba-2"
     recomputes_selectively = True
-    settings = "d_state", "head_dim", "n_groups", "expand", "d_conv", "ablation"
+    settings = "d_state", "head_dim", "n_groups", "expand", "mamba_heads", "d_conv", "ablation"
 
     @property
     def widths(self) -> MambaWidths:
         config = self.config
-        return MambaWidths(config.mamba_heads, config.head_dim, config.n_groups, config.d_state)
+        return MambaWidths(config.ssd_heads, config.head_dim, config.n_groups, config.d_state)
 
     def check(self) -> None:
         config = self.config
         channels = "channels (model.expand x model.d_model)"
         check_divides("head_dim", config.head_dim, config.d_inner, channels)
-        check_divides("n_groups", config.n_groups, config.mamba_heads, "Mamba-2 heads")
+        check_divides("n_groups", config.n_groups, config.ssd_heads, "Mamba-2 heads")
         if config.d_conv < 2:
             raise UserError(f"model.d_conv is {config.d_conv}. It must be 2 or more.")
 
@@ -241,6 +243,7 @@ class Mamba2Kind(SsdKind):
             expand=config.expand,
             headdim=config.head_dim,
             ngroups=config.n_groups,
+            nheads=config.mamba_heads,
             layer_idx=index,
             norm_eps=config.norm_eps,
             residual_branches=len(config.pattern),
