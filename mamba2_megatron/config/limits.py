@@ -18,8 +18,10 @@ MOST_MODEL_PARALLEL_RANKS = 2**16
 
 LIMITS = {
     256: ("model.expand", "model.d_conv", "model.attn_conv"),
+    2**10: ("model.moe.experts",),
     2**14: ("model.d_state", "model.head_dim", "model.mamba_heads", "model.attn_heads"),
-    2**16: ("model.d_model",),
+    2**16: ("model.d_model", "model.moe.latent_width"),
+    2**18: ("model.moe.expert_width", "model.moe.shared_width"),
     2**20: ("model.mlp_width", "train.global_batch", "train.micro_batch"),
     2**22: ("model.vocab_size",),
     2**24: ("data.seq_len", "model.ablation.horizon"),

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 from mamba2_megatron.config.ablation import AblationConfig
+from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.plugins import provided
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class ModelConfig:
-    pattern: str = "MMMM"  # one letter a layer: M is Mamba-2, * attention, - MLP
+    pattern: str = "MMMM"  # one letter a layer: M is Mamba-2, * attention, - MLP, E experts
     vocab_size: int = 272
     d_model: int = 64
     tie_embeddings: bool = True
@@ -45,6 +46,7 @@ class ModelConfig:
     mlp: str = "swiglu"  # or relu2, the squared ReLU
     mlp_width: int | None = None  # by default, the width that gives about 8 d_model² weights
 
+    moe: MoeConfig = field(default_factory=MoeConfig)
     ablation: AblationConfig = field(default_factory=AblationConfig)
 
     plugins: list[str] = field(default_factory=list)  # the modules that define the other letters
@@ -53,6 +55,8 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if isinstance(self.ablation, dict):  # as a checkpoint or an export holds it
             self.ablation = AblationConfig(**self.ablation)
+        if isinstance(self.moe, dict):
+            self.moe = MoeConfig(**self.moe)
 
     @property
     def d_inner(self) -> int:

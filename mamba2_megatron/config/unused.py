@@ -90,6 +90,10 @@ def _unused_by_model(config: Config) -> Iterator[Unused]:
     if model.rotary_fraction == 0:
         cause = "model.rotary_fraction"
         yield Unused(["model.rotary_base"], cause, f"{cause} is 0", "raise that")
+    if model.moe.router != "sigmoid":
+        cause = "model.moe.router"
+        reason = "only the sigmoid router has a bias"
+        yield Unused(["model.moe.bias_update_rate"], cause, reason, f"set {cause}=sigmoid")
     if model.ablation.feature_map != "cosformer":
         cause = "model.ablation.feature_map"
         reason = "only cosformer reads it"

@@ -1,0 +1,213 @@
+"""The mixture-of-experts layer: routed experts, and perhaps a shared one.
+
+Tensor parallelism divides every expert's width. Each of its ranks routes all the tokens, and finds
+a term of their update, so the layer needs only the collectives of an MLP.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.kernels.moe import routed_experts, router_logits, top_k
+from mamba2_megatron.kernels.moe.passes import ExpertWeights
+from mamba2_megatron.model import init
+from mamba2_megatron.model.kind import EVERYTHING, LayerKind
+from mamba2_megatron.model.layers.mlp import HIDDEN_PARTS, Mlp, MlpKind
+from mamba2_megatron.model.mixer import Mixer, MixerOutput
+from mamba2_megatron.model.sequence import SequenceContext
+from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
+from mamba2_megatron.parallel.context import ContextParallel
+from mamba2_megatron.parallel.linear import ColumnParallelLinear
+from mamba2_megatron.parallel.param_spec import ParamSpec, Role
+from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL
+
+# A load this near to even is even. The difference is rounding, which depends on the layout.
+EVEN_WITHIN = 1e-5
+
+# For a weight that every tensor-parallel rank holds, and uses for its own term of the update.
+_undivided = partial(ParamSpec, role=Role.LINEAR, split=None, partial_gradient=True)
+
+
+class Router(nn.Module):
+    """Chooses each token's experts, in fp32. The bias moves the choice, but not the weights."""
+
+    expert_bias: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config.moe
+        shape = config.moe.experts, config.d_model
+        fill = init.by_fan_in(config.d_model)
+        self.param_specs = [_undivided("weight", shape, fill, dtype="fp32", scalar_outputs=True)]
+        self.weight = nn.Parameter(torch.empty(shape))
+        if config.moe.router == "sigmoid":
+            self.register_buffer("expert_bias", torch.empty(shape[0]))
+            self.param_specs.append(
+                ParamSpec(
+                    "expert_bias", shape[:1], init.zeros, role=Role.STATE, dtype="fp32", split=None
+                )
+            )
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """(n, d) -> the choices and their weights (n, k); the scores, and which won (n, E)."""
+        logits = router_logits(x, self.weight)
+        if self.config.router == "sigmoid":
+            scores = logits.sigmoid()
+            keys = scores.detach() + self.expert_bias
+        else:
+            scores, keys = logits.softmax(-1), logits
+        choices, picked, chosen = top_k(keys, scores, self.config.top_k)
+        return choices, picked * (self.config.routed_scale / _total(picked)), scores, chosen
+
+
+class Experts(nn.Module):
+    """The routed experts' matrices, in two stacks."""
+
+    def __init__(self, config: ModelConfig, tp: int) -> None:
+        super().__init__()
+        count, width, d = config.moe.experts, _expert_width(config), _routed_width(config)
+        parts = (2,) if config.mlp == "swiglu" else ()
+        stack = partial(ParamSpec, role=Role.LINEAR, dtype="compute")
+        # With a latent width, the projection after the experts is the one that ends the branch.
+        branches = 1 if config.moe.latent_width else len(config.pattern)
+        self.param_specs = [
+            stack("in_proj", (count, *parts, width, d), init.by_fan_in(d), split=1 + len(parts)),
+            stack("out_proj", (count, d, width), init.by_fan_in(width * branches), split=2),
+        ]
+        self.in_proj, self.out_proj = (
+            nn.Parameter(torch.empty(spec.local_shape(tp))) for spec in self.param_specs
+        )
+
+
+class Moe(Mixer):
+    def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
+        super().__init__()
+        moe, d = config.moe, config.d_model
+        self.config = moe
+        self.compute = compute
+        self.has_aux_loss = moe.aux_loss_weight > 0
+        self.statistic_shapes = {"load": (moe.experts,)}  # 1 for every expert, if routing is even
+
+        self.router = Router(config)
+        self.experts = Experts(config, compute.tp.size)
+        self.param_specs = [
+            *(spec.under("router") for spec in self.router.param_specs),
+            *(spec.under("experts") for spec in self.experts.param_specs),
+        ]
+        alone = replace(compute, tp=NO_TENSOR_PARALLEL)  # this layer makes their collectives
+        self.shared = None
+        if moe.shared_width:
+            self.shared = Mlp(replace(config, mlp_width=moe.shared_width // compute.tp.size), alone)
+            whole = Mlp(replace(config, mlp_width=moe.shared_width), PLAIN)
+            self.param_specs += [spec.under("shared") for spec in whole.param_specs]
+        self.latent_in: nn.Module = nn.Identity()
+        self.latent_out: nn.Module = nn.Identity()
+        if latent := moe.latent_width:
+            matrix = partial(_undivided, dtype="compute")
+            down = matrix("latent_in.weight", (latent, d), init.by_fan_in(d))
+            up = matrix(
+                "latent_out.weight", (d, latent), init.by_fan_in(latent * len(config.pattern))
+            )
+            self.latent_in = ColumnParallelLinear([down], alone)
+            self.latent_out = ColumnParallelLinear([up], alone)
+            self.param_specs += [down, up]
+
+    def forward(self, u: Tensor, context: SequenceContext) -> MixerOutput:
+        tp = self.compute.tp
+        x = tp.gather_input(u)
+        tokens = x.flatten(0, 1)
+        choices, weights, scores, chosen = self.router(tokens)
+        update = tp.reduce_output(self._mix(tokens, choices, weights).view(x.shape))
+
+        # Of each sequence, scaled so that even routing gives every expert 1 for each token.
+        load = chosen.view(*x.shape[:2], -1).sum(1, dtype=scores.dtype)
+        statistics = {"load": load.sum(0) * (self._even_load / (tp.size if tp.sequence else 1))}
+        aux_loss = None
+        if self.has_aux_loss:
+            aux_loss = self._balance_loss(scores.view(*x.shape[:2], -1), load, context.cp)
+        return MixerOutput(update, aux_loss, statistics)
+
+    def _mix(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        experts = ExpertWeights(self.experts.in_proj, self.experts.out_proj)
+        accumulate = self.compute.gradient_accumulation_fusion
+        routed = routed_experts(
+            self.latent_in(tokens), choices, weights, experts, accumulate=accumulate
+        )
+        routed = self.latent_out(routed)
+        return routed if self.shared is None else routed + self.shared(tokens, None)
+
+    @property
+    def _even_load(self) -> float:
+        return self.config.experts / self.config.top_k
+
+    def _balance_loss(self, scores: Tensor, counts: Tensor, cp: ContextParallel) -> Tensor:
+        """Each token's term of E Σ f P, where f is an expert's share of one sequence's choices and
+        P its mean share of the scores. A whole sequence is the same on every layout."""
+        if cp.group is not None:
+            cp.run_eagerly(partial(dist.all_reduce, group=cp.group), counts)
+        scale = self.config.aux_loss_weight * self._even_load / (scores.shape[1] * cp.size)
+        loss = (scores * (counts * scale)[:, None]).sum(-1) / _total(scores)[..., 0]
+        tp = self.compute.tp
+        if tp.sequence or tp.size == 1:
+            return tp.local_tokens(loss)
+        # Every rank has the same loss, and their gradients will be added.
+        return loss.detach() + (loss - loss.detach()) / tp.size
+
+    def update_state(self, statistics: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Each bias takes one step towards an even load (Wang et al., 2024)."""
+        shortfall = 1 - statistics["load"]
+        direction = shortfall.sign() * (shortfall.abs() > EVEN_WITHIN)
+        bias = self.router.expert_bias + self.config.bias_update_rate * direction
+        return {"router.expert_bias": bias}
+
+
+class MoeKind(LayerKind):
+    letter = "E"
+    name = "mixture-of-experts"
+    settings = "moe", "mlp"
+    supports = replace(EVERYTHING, zero=False, cuda_graphs=False)
+
+    def build(self, index: int, compute: ComputeConfig) -> Moe:
+        return Moe(self.config, compute)
+
+    def multiply_adds(self, seq_len: int) -> int:
+        config, moe = self.config, self.config.moe
+        matrices = len(HIDDEN_PARTS[config.mlp]) + 1
+        routed = moe.top_k * matrices * _expert_width(config) * _routed_width(config)
+        others = moe.experts + matrices * moe.shared_width + 2 * (moe.latent_width or 0)
+        return routed + config.d_model * others
+
+    def check(self) -> None:
+        MlpKind(self.config).check()
+        self.config.moe.check()
+
+    def divided_by_tp(self) -> dict[str, int]:
+        return {
+            "channels of an expert": _expert_width(self.config),
+            "channels of the shared expert": self.config.moe.shared_width,
+        }
+
+    def new_cache(self, rows: int, capacity: int, like: Tensor) -> None:
+        return None
+
+    def variations(self) -> list[str]:
+        return [f"top {self.config.moe.top_k} of {self.config.moe.experts} experts"]
+
+
+def _expert_width(config: ModelConfig) -> int:
+    return config.moe.expert_width or config.d_model
+
+
+def _routed_width(config: ModelConfig) -> int:
+    """Of what the routed experts read and write."""
+    return config.moe.latent_width or config.d_model
+
+
+def _total(scores: Tensor) -> Tensor:
+    """To divide by. A token's sigmoids may all be zero."""
+    return scores.sum(-1, keepdim=True) + 1e-20
