@@ -26,7 +26,12 @@ from mamba2_megatron.estimation.timeline import time_by_rank
 from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.planning.plan import typical_length
 
-BOUNDS = {"peak_allocated_gib": 0.10, "peak_reserved_gib": 0.10, "compute_s": 0.15}
+BOUNDS = {
+    "peak_allocated_gib": 0.10,
+    "peak_reserved_gib": 0.10,
+    "free_step_s": 0.15,
+    "step_s": 0.10,
+}
 
 
 class Case(NamedTuple):
@@ -124,15 +129,17 @@ def predict(case: Case, cluster: Cluster) -> dict[str, float]:
     work = Workload(config, case.gpus, cluster, typical_length(random_batch(config, rows)[1]))
     place = case.rank // (case.gpus // config.parallel.pp)  # in the pipeline
     memory = memory_by_rank(work)[place]
+    time = time_by_rank(work)[place]
     return {
         "peak_allocated_gib": memory.allocated / GIB,
         "peak_reserved_gib": memory.reserved / GIB,
-        "compute_s": time_by_rank(work)[place].compute,
+        "free_step_s": time.compute,
+        "step_s": time.compute + time.communication,  # a simulated rank waits for no other stage
     }
 
 
 def compare(case: Case, cluster: Cluster, repeats: int) -> dict[str, Any]:
-    measured = simulate(case.config(), case.gpus, case.rank, repeats)
+    measured = simulate(case.config(), case.gpus, case.rank, repeats, cluster)
     predicted = predict(case, cluster)
     errors = {name: predicted[name] / measured[name] - 1 for name in BOUNDS}
     return {"measured": measured, "predicted": predicted, "errors": errors}
@@ -150,7 +157,7 @@ def compile_kernels(case: Case) -> None:
     rank = case.rank % (case.gpus // config.parallel.pp)
     for place in {0, config.parallel.pp - 1}:
         shallow = replace(config, model=replace(config.model, pattern=layers))
-        simulate(shallow, case.gpus, rank + place * case.gpus // config.parallel.pp, repeats=1)
+        simulate(shallow, case.gpus, rank + place * case.gpus // config.parallel.pp, 1, Cluster())
 
 
 def main() -> int:

@@ -1,7 +1,8 @@
-"""Run one rank of a large job on one device, and report its memory and compute time as JSON.
+"""Run one rank of a large job on one device, and report its memory and its time as JSON.
 
-The other ranks answer at once, with what this one sent. So the time has no communication in it
-and no wait for another pipeline stage, and the loss means nothing.
+The other ranks answer with what this one sent, so the loss means nothing. They are never late, so
+there is no wait for another pipeline stage. On a GPU, steps with emulated links alternate with
+steps whose links are free. Every time is therefore a simulated one.
 
     python tools/simulate_rank.py --gpus 512 model=hybrid_8b parallel.tp=4 parallel.sp=true
 """
@@ -12,21 +13,27 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from echo_group import as_rank
+from emulated_links import EmulatedLinks
+from step_profile import profile_step
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
+from mamba2_megatron.data.samples import Batch
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.estimation.hardware import GIB, Cluster
 from mamba2_megatron.model.size import flops_per_token
-from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.choices import card_of, settle
-from mamba2_megatron.training.step import TrainStep
+from mamba2_megatron.training.determinism import deterministic_algorithms, wants_determinism
+from mamba2_megatron.training.engine import TorchEngine
 
 DOCUMENT_LENGTH = 1000  # on average, with data.reset_at_documents
 
@@ -36,14 +43,6 @@ def settled(config: Config, gpus: int) -> Config:
     config.check(gpus)
     card = card_of(torch.device("cuda:0")) if torch.cuda.is_available() else None
     return settle(config, gpus, card)
-
-
-def simulate(config: Config, gpus: int, rank: int, repeats: int) -> dict[str, Any]:
-    config = settled(config, gpus)
-    if not 0 <= rank < gpus:
-        raise UserError(f"--rank must be from 0 to {gpus - 1}, not {rank}.")
-    with as_rank(rank, gpus):
-        return {"gpus": gpus, "rank": rank, **measure(config, repeats)}
 
 
 def random_batch(config: Config, rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -56,58 +55,108 @@ def random_batch(config: Config, rows: int) -> tuple[torch.Tensor, torch.Tensor 
     return tokens, (torch.rand(rows, length, generator=generator) < 1 / DOCUMENT_LENGTH).cumsum(1)
 
 
-def measure(config: Config, repeats: int) -> dict[str, Any]:
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda:0" if on_gpu else "cpu")
+class SimulatedRank:
+    """The trainer's engine, with random weights and one batch. See `simulated_rank`."""
+
+    def __init__(self, config: Config, links: EmulatedLinks, device: torch.device) -> None:
+        self._config = config
+        self._links = links
+        self._on_gpu = device.type == "cuda"
+        self._mesh = Mesh(config.parallel, device.type)
+        self.engine = TorchEngine(config, self._mesh, device)
+        self.engine.load(lambda part: part.fill(torch.empty(part.shape, device=device), None))
+        if self._on_gpu:  # the trainer draws its initial weights on the CPU
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        tokens, documents = random_batch(config, config.train.global_batch // self._mesh.dp_size)
+        # No other rank will supply an embedding, so the tokens are from this one's rows.
+        tokens += self.engine.model.model.tp.rank * config.model.vocab_size // config.parallel.tp
+        self._batch = Batch(tokens, documents)
+        self._is_finite = True
+
+    def step(self, free_links: bool = False) -> float:
+        """Its seconds."""
+        self._links.are_free = free_links
+        start = time.perf_counter()
+        self._is_finite &= not self.engine.step(self._batch, lr=0.0).skipped
+        return time.perf_counter() - start
+
+    def warm_up(self) -> None:
+        for _ in range(2):  # the first compiles, and the second may record CUDA graphs
+            self.step()
+
+    def times(self, repeats: int, free_links: bool) -> dict[str, Any]:
+        """With `free_links`, and on a CPU, there are no others to time."""
+        kinds = {"free_step_s": True}
+        if self._on_gpu and not free_links:
+            kinds["step_s"] = False
+        self.step(free_links)  # the first after a pause has a cool GPU
+        steps = [{name: self.step(free) for name, free in kinds.items()} for _ in range(repeats)]
+        medians = {name: statistics.median(taken[name] for taken in steps) for name in kinds}
+        config = self._config
+        flops = flops_per_token(config.model, config.data.seq_len) * config.tokens_per_step
+        seconds = medians.get("step_s", medians["free_step_s"])
+        tflops = flops / self._mesh.world_size / seconds / 1e12
+        return {**medians, "model_tflops": tflops, "steps": steps}
+
+    def description(self) -> dict[str, Any]:
+        config, step, on_gpu = self._config, self.engine.model, self._on_gpu
+        return {
+            "gpus": self._mesh.world_size,
+            "rank": self._mesh.rank,
+            "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+            "torch": torch.__version__,
+            "parallel": asdict(config.parallel) | {"dp": self._mesh.dp_size},
+            "kept_gathered": step.weights.keep_gathered,
+            "seq_len": config.data.seq_len,
+            "micro_batch": step.micro_batch,
+            "micro_batches": len(self._batch.tokens) // step.micro_batch,
+            "precision": config.for_device(step.device.type).train.precision,
+            "recompute": config.train.recompute,
+            "finite": self._is_finite,  # a GPU is faster on NaNs
+            "peak_allocated_gib": torch.cuda.max_memory_allocated() / GIB if on_gpu else None,
+            "peak_reserved_gib": torch.cuda.max_memory_reserved() / GIB if on_gpu else None,
+        }
+
+
+@contextmanager
+def simulated_rank(
+    config: Config, gpus: int, rank: int, cluster: Cluster
+) -> Iterator[SimulatedRank]:
+    config = settled(config, gpus)
+    if not 0 <= rank < gpus:
+        raise UserError(f"--rank must be from 0 to {gpus - 1}, not {rank}.")
+    if config.parallel.engine != "torch":
+        raise UserError("Only parallel.engine=torch can be simulated.")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     while gc.collect():  # an earlier run's FSDP state takes more than one round to go
         pass
-    if on_gpu:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
         torch._C._cuda_clearCublasWorkspaces()  # an earlier run's, one for each of its streams
         torch.cuda.empty_cache()
-    train, length = config.for_device(device.type).train, config.data.seq_len
-    mesh = Mesh(config.parallel, device.type)
-    step = TrainStep.of(config, mesh, device)
-    step.load(lambda part: part.fill(torch.empty(part.shape, device=device), None))
-    if on_gpu:  # the trainer draws its initial weights on the CPU
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    optimizer = Optimizer(step.parameters, step.weights.parts, config.optim)
-    rows = train.global_batch // mesh.dp_size
-    tokens, documents = random_batch(config, rows)
-    # No other rank will supply an embedding, so the tokens are from this one's rows.
-    tokens += step.model.tp.rank * config.model.vocab_size // config.parallel.tp
+    links = EmulatedLinks(cluster)
+    deterministic = wants_determinism(config, device.type)
+    with as_rank(rank, gpus, links), deterministic_algorithms(deterministic):
+        yield SimulatedRank(config, links, device)
 
-    def take_step() -> dict[str, float]:
-        start = time.perf_counter()
-        step.forward_backward(tokens, documents)
-        norm = step.gradient_norm()
-        optimizer.step(0.0, norm, skip=torch.zeros((), device=device))
-        launched = time.perf_counter()
-        norm_value = norm.item()  # as in the trainer, the step's one wait for the device
-        return {"s": time.perf_counter() - start, "host_s": launched - start, "norm": norm_value}
 
-    for _ in range(2):  # the first compiles, and the second may record CUDA graphs
-        take_step()
-    steps = [take_step() for _ in range(repeats)]
-    compute = statistics.median(taken["s"] for taken in steps)
-    flops = flops_per_token(config.model, length) * config.tokens_per_step / mesh.world_size
-    return {
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "torch": torch.__version__,
-        "parallel": asdict(config.parallel) | {"dp": mesh.dp_size},
-        "kept_gathered": step.weights.keep_gathered,
-        "seq_len": length,
-        "micro_batch": step.micro_batch,
-        "micro_batches": rows // step.micro_batch,
-        "precision": train.precision,
-        "recompute": train.recompute,
-        "compute_s": compute,
-        "steps": steps,
-        "model_tflops": flops / compute / 1e12,
-        "peak_allocated_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
-        "peak_reserved_gib": torch.cuda.max_memory_reserved() / 2**30 if on_gpu else None,
-    }
+def simulate(
+    config: Config,
+    gpus: int,
+    rank: int,
+    repeats: int,
+    cluster: Cluster,
+    *,
+    free_links: bool = False,
+    profile: bool = False,
+) -> dict[str, Any]:
+    with simulated_rank(config, gpus, rank, cluster) as simulated:
+        simulated.warm_up()
+        report = simulated.times(repeats, free_links)
+        if profile and torch.cuda.is_available():
+            report["profiled_step"] = profile_step(lambda: simulated.step(free_links))
+        return simulated.description() | report
 
 
 def without_cp(config: Config) -> Config:
@@ -129,6 +178,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--gpus", type=int, required=True, help="ranks in the whole job")
     parser.add_argument("--rank", type=int, default=0, help="the one to run")
     parser.add_argument("--repeats", type=int, default=3, help="timed steps, after warming up")
+    parser.add_argument("--free-links", action="store_true", help="transfers take no time")
+    parser.add_argument(
+        "--network", type=float, default=Cluster.network_gbps, help="GB/s, as for m2m plan"
+    )
     parser.add_argument(
         "--compare-cp", action="store_true", help="also time the same local length with no CP"
     )
@@ -136,13 +189,19 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_intermixed_args(arguments)
     if args.repeats < 1 or args.gpus < 1:
         parser.error("--gpus and --repeats must be 1 or more")
+    if not 0 < args.network < float("inf"):
+        parser.error("--network must be a number above 0")
+
+    def run(config: Config) -> dict[str, Any]:
+        job = config, args.gpus, args.rank, args.repeats, Cluster(network_gbps=args.network)
+        return simulate(*job, free_links=args.free_links, profile=True)
 
     config = settled(load_config(args.overrides), args.gpus)
-    report = {"overrides": args.overrides, **simulate(config, args.gpus, args.rank, args.repeats)}
+    report = {"overrides": args.overrides, **run(config)}
     if args.compare_cp:
-        plain = simulate(without_cp(config), args.gpus, args.rank, args.repeats)
+        plain = run(without_cp(config))
         report["without_cp"] = plain
-        report["cp_time_ratio"] = report["compute_s"] / plain["compute_s"]
+        report["cp_time_ratio"] = report["free_step_s"] / plain["free_step_s"]
     text = json.dumps(report, indent=2)
     print(text)
     if args.output:

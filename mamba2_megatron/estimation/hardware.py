@@ -88,7 +88,3 @@ FRAGMENTED_SLACK = 0.07  # when FSDP works beside CUDA graphs
 RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code
 COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers, for each axis
 ZERO_3_LIVE_BYTES = 2 * 10**9  # by default, DeepSpeed keeps up to 1e9 parameters gathered
-LINK_EFFICIENCY = 0.8
-COLLECTIVE_SECONDS = 10e-6
-NVLINK_HOP_SECONDS = 1e-6
-NETWORK_HOP_SECONDS = 10e-6

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
+from mamba2_megatron.estimation import EMBEDDING, HEAD
+from mamba2_megatron.estimation.links import Span, bytes_from_each_rank, transfer_seconds
 from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32, Collective, Transfer
 from mamba2_megatron.model.loss import CHUNK_TOKENS
@@ -25,45 +26,19 @@ class Network:
         (ranks, stride), per_node = self._axes[axis], self._cluster.gpus_per_node
         return ranks > 1 and self._gpus > per_node and per_node % (ranks * stride) != 0
 
+    def span(self, axis: str) -> Span:
+        ranks, stride = self._axes[axis]
+        if not self.leaves_the_node(axis):
+            return Span(ranks, ranks)
+        return Span(ranks, min(max(self._cluster.gpus_per_node // stride, 1), ranks - 1))
+
     def sent(self, transfer: Transfer) -> float:
-        """Bytes, from one rank. Collectives are taken to go round a ring."""
-        ranks = self.ranks(transfer.axis)
-        if transfer.collective in (Collective.SEND, Collective.RELAY):
-            return transfer.size * (ranks > 1)
-        return (
-            transfer.size
-            * (ranks - 1)
-            / ranks
-            * (2 if transfer.collective is Collective.ALL_REDUCE else 1)
-        )
+        """Bytes, from one rank."""
+        return bytes_from_each_rank(transfer.collective, transfer.size, self.ranks(transfer.axis))
 
     def seconds(self, transfer: Transfer) -> float:
-        (ranks, stride), kind, cluster = (
-            self._axes[transfer.axis],
-            transfer.collective,
-            self._cluster,
-        )
-        if ranks == 1:
-            return 0
-        gbps, together, hop = cluster.card.nvlink_gbps, ranks, hardware.NVLINK_HOP_SECONDS
-        if self.leaves_the_node(transfer.axis):
-            together = min(max(cluster.gpus_per_node // stride, 1), ranks - 1)  # on one node
-            hop += hardware.NETWORK_HOP_SECONDS / together
-            if kind in (
-                Collective.RING,
-                Collective.ALL_REDUCE,
-            ):  # NCCL lays a ring through each GPU's port
-                gbps = min(gbps, cluster.network_gbps * together)
-            elif (
-                kind is Collective.ALL_TO_ALL
-            ):  # only what is meant for other nodes takes the network
-                gbps = min(gbps, cluster.network_gbps * (ranks - 1) / (ranks - together))
-            else:
-                gbps = min(gbps, cluster.network_gbps)
-        wire = self.sent(transfer) / (gbps * 1e9 * hardware.LINK_EFFICIENCY)
-        hops = {Collective.RING: ranks - 1, Collective.ALL_REDUCE: 2 * (ranks - 1)}.get(kind, 1)
-        seconds = hardware.COLLECTIVE_SECONDS + hops * hop + wire
-        return seconds * (ranks - 1) if kind is Collective.RELAY else seconds
+        axis, collective, size = transfer
+        return transfer_seconds(self._cluster, collective, size, self.span(axis))
 
 
 class LayerTransfers(NamedTuple):
@@ -96,16 +71,23 @@ def _tensor_parallel(work: Workload, kind: str) -> list[list[Transfer]]:
         if kind in work.costs and work.costs[kind].sums_scalars
         else 0
     )
-    how = Collective.RING if work.sp else Collective.ALL_REDUCE
-    enter, leave = ([Transfer("tp", how, column * n)] for n in (width, width + scalars))
-    return [enter, enter, leave, leave] if work.sp else [[], enter, leave, []]
+    entering, leaving = column * width, column * (width + scalars)
+    if not work.sp:
+        d_enter, leave = (Transfer("tp", Collective.ALL_REDUCE, n) for n in (entering, leaving))
+        return [[], [d_enter], [leave], []]
+    return [
+        [Transfer("tp", Collective.ALL_GATHER, entering)],
+        [Transfer("tp", Collective.REDUCE_SCATTER, entering)],
+        [Transfer("tp", Collective.REDUCE_SCATTER, leaving)],
+        [Transfer("tp", Collective.ALL_GATHER, leaving)],
+    ]
 
 
 def _loss(work: Workload) -> list[Transfer]:
     if (tp := work.layout.tp) == 1:
         return []
     chunks = (min(CHUNK_TOKENS, work.tokens - n) for n in range(0, work.tokens, CHUNK_TOKENS))
-    normalisers = [Transfer("tp", Collective.RING, FP32 * tp * chunk) for chunk in chunks]
+    normalisers = [Transfer("tp", Collective.ALL_GATHER, FP32 * tp * chunk) for chunk in chunks]
     return [*normalisers, Transfer("tp", Collective.ALL_REDUCE, FP32 * work.tokens)]
 
 
@@ -119,8 +101,8 @@ class GroupTransfers(NamedTuple):
 
 def group_transfers(work: Workload, shard: int, itemsize: int) -> GroupTransfers:
     return GroupTransfers(
-        Transfer("shards", Collective.RING, itemsize * shard * work.shards),
-        Transfer("shards", Collective.RING, FP32 * shard * work.shards),
+        Transfer("shards", Collective.ALL_GATHER, itemsize * shard * work.shards),
+        Transfer("shards", Collective.REDUCE_SCATTER, FP32 * shard * work.shards),
         Transfer("replicas", Collective.ALL_REDUCE, FP32 * shard),
     )
 

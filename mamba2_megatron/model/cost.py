@@ -13,8 +13,9 @@ FP32 = 4  # bytes
 
 
 class Collective(Enum):
-    RING = auto()  # an all-gather or a reduce-scatter
-    ALL_REDUCE = auto()  # one of each
+    ALL_GATHER = auto()
+    REDUCE_SCATTER = auto()
+    ALL_REDUCE = auto()
     ALL_TO_ALL = auto()
     SEND = auto()  # to one peer
     RELAY = auto()  # the same, but each rank first waits for the one before

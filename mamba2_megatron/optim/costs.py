@@ -75,5 +75,5 @@ def _transfers(kind: OptimizerKind, jobs: list[Job], grid: Grid) -> list[Transfe
     batch, pieces = _sizes(kind, jobs, grid)
     exchange = Transfer("shards" if grid.shards > 1 else "tp", Collective.ALL_TO_ALL, batch)
     exchanges = (grid.holders > 1) * (2 if isinstance(kind, MatrixKind) else 3)
-    spread = Transfer("replicas", Collective.RING, pieces)
+    spread = Transfer("replicas", Collective.ALL_GATHER, pieces)
     return [exchange] * exchanges + [spread] * (grid.replicas > 1)

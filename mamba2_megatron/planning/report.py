@@ -8,6 +8,7 @@ from mamba2_megatron.config.schema import Config
 from mamba2_megatron.estimation import hardware
 from mamba2_megatron.estimation.estimate import Estimate
 from mamba2_megatron.estimation.hardware import GIB, Cluster
+from mamba2_megatron.estimation.links import NETWORK_EFFICIENCY, nvlink_efficiency
 from mamba2_megatron.estimation.traffic import Network
 from mamba2_megatron.model.size import flops_per_token, parameter_count
 from mamba2_megatron.planning.plan import Plan
@@ -215,14 +216,13 @@ def assumptions(config: Config, gpus: int, cluster: Cluster) -> Iterator[str]:
     if gpus > cluster.gpus_per_node and "network" not in cluster.measured:
         links.append(f"{cluster.network_gbps:g} GB/s a GPU across nodes")
     if links:
-        share = f"{hardware.LINK_EFFICIENCY:.0%}"
-        yield f"Communication is assumed to reach {share} of {' and '.join(links)}."
+        yield f"NVIDIA's times for NCCL are assumed, at {' and '.join(links)}."
 
 
 def _measurements(cluster: Cluster) -> Iterator[str]:
     tflops = cluster.card.tflops * hardware.MATMUL_EFFICIENCY * cluster.compute_speed
-    nvlink = cluster.card.nvlink_gbps * hardware.LINK_EFFICIENCY
-    network = cluster.network_gbps * hardware.LINK_EFFICIENCY
+    nvlink = cluster.card.nvlink_gbps * nvlink_efficiency(cluster.gpus_per_node)
+    network = cluster.network_gbps * NETWORK_EFFICIENCY
     rates = {
         "matmul": f"{rounded(tflops)} TFLOP/s in matmuls",
         "nvlink": f"{rounded(nvlink)} GB/s within a node",

@@ -26,13 +26,13 @@ def with_figures(**figures):
 
 
 def test_large_matmuls_and_transfers_take_the_measured_time():
-    config = workload("tp=2 dp=2 pp=2 precision=bf16").config
+    config = workload("tp=4 pp=2 precision=bf16").config
     work = Workload(config, 8, measured_cluster(FROZEN))
     matmul = Kernels(flops=600e12, efficiency=MATMUL_EFFICIENCY)
-    gather = Transfer("tp", Collective.RING, 2 * 250e9)  # each of the two ranks sends half
+    gather = Transfer("tp", Collective.ALL_GATHER, 2**28)  # as in the check, on a whole node
     send = Transfer("pp", Collective.SEND, 20e9)  # to the other node
     seconds = [gpu_seconds(work, matmul), *map(Network(work).seconds, (gather, send))]
-    assert seconds == pytest.approx([1, 1, 1], rel=1e-3)
+    assert seconds == pytest.approx([1, 0.75 * 2**28 / 250e9, 1], rel=0.01)
 
 
 def test_the_plan_says_what_was_measured_and_what_is_still_assumed(tmp_path, capsys):
@@ -48,7 +48,7 @@ def test_the_plan_says_what_was_measured_and_what_is_still_assumed(tmp_path, cap
     one_node.write_text(json.dumps(with_figures(network_gbps=None)))
     printed = plan(one_node, "--nvlink=64")
     assert f"Measured, in {one_node}: 600 TFLOP/s in matmuls.\n" in printed
-    assert "assumed to reach 80% of 64 GB/s on NVLink and 50 GB/s a GPU across" in printed
+    assert "assumed, at 64 GB/s on NVLink and 50 GB/s a GPU across" in printed
 
     assert main(["plan", "--gpus=8", f"--measured={FROZEN}", "--card=a100"]) == 2
     assert "Leave out --card" in capsys.readouterr().err

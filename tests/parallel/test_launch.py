@@ -34,4 +34,4 @@ def test_one_rank_of_a_large_job_is_simulated(tmp_path):
     plain = report["without_cp"]
     assert (report["parallel"]["dp"], report["seq_len"], report["micro_batches"]) == (64, 32, 2)
     assert (plain["parallel"]["dp"], plain["seq_len"], plain["micro_batches"]) == (256, 8, 2)
-    assert report["cp_time_ratio"] == report["compute_s"] / plain["compute_s"]
+    assert report["cp_time_ratio"] == report["free_step_s"] / plain["free_step_s"]

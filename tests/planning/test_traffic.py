@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 import torch.distributed as dist
 
-from mamba2_megatron.estimation import hardware
 from mamba2_megatron.estimation.hardware import Cluster
 from mamba2_megatron.estimation.traffic import Network, bytes_sent
 from mamba2_megatron.model.cost import Collective, Transfer
@@ -119,15 +118,16 @@ def test_an_axis_leaves_the_node_if_the_mesh_says_so(settings, per_node):
 
 
 @pytest.mark.parametrize(
-    ("settings", "axis", "kind", "share_sent", "gbps"),
+    ("settings", "axis", "kind", "share_sent", "ports"),
     [
-        ("tp=4", "tp", Collective.ALL_REDUCE, 1.5, 450),
-        ("dp=16", "shards", Collective.RING, 15 / 16, 400),  # eight ports
-        ("dp=4 tp=4", "shards", Collective.RING, 3 / 4, 100),  # two ranks a node, so two
-        ("cp=16", "cp", Collective.ALL_TO_ALL, 1 / 2, 50),  # the half that is for the other node
-        ("dp=8 pp=2", "pp", Collective.SEND, 1, 50),
+        ("dp=4 tp=4", "shards", Collective.ALL_GATHER, 3 / 4, 2),  # two ranks a node
+        ("dp=4 tp=4", "shards", Collective.ALL_REDUCE, 6 / 4, 2),
+        ("cp=16", "cp", Collective.ALL_TO_ALL, 1 / 2, 1),  # the half that is for the other node
+        ("dp=8 pp=2", "pp", Collective.SEND, 1, 1),
     ],
 )
-def test_a_large_transfer_runs_at_the_stated_bandwidth(settings, axis, kind, share_sent, gbps):
+def test_a_large_transfer_across_nodes_runs_at_its_ports_rate(
+    settings, axis, kind, share_sent, ports
+):
     seconds = Network(workload(settings)).seconds(Transfer(axis, kind, 10**12))
-    assert seconds == pytest.approx(1000 * share_sent / gbps / hardware.LINK_EFFICIENCY, rel=1e-3)
+    assert seconds == pytest.approx(1000 * share_sent / (47 * ports), rel=1e-3)
