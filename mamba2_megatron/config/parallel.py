@@ -11,9 +11,17 @@ from mamba2_megatron.errors import UserError
 
 # The settings that only one engine reads.
 ENGINES = {
-    "torch": ("tp", "cp", "pp", "sp", "interleave", "shard_within", "keep_gathered"),
+    "torch": (
+        *("tp", "cp", "pp", "sp", "interleave", "shard_within", "keep_gathered"),
+        *("tp_overlap", "tp_chunks"),
+    ),
     "deepspeed": ("zero_stage", "offload_optimizer"),
 }
+
+
+# With fewer chunks, some collectives have no matmul beside them. With more, all are slower.
+CHUNKS = 4
+SMALLEST_CHUNK = 8 * 2**20  # bytes. Below this, a collective's time is mostly its latency
 
 
 class Axis(NamedTuple):
@@ -32,6 +40,8 @@ class ParallelConfig:
     cp: int = 1
     pp: int = 1
     sp: bool = False  # shard the residual and its norms among the tensor-parallel ranks
+    tp_overlap: bool = True  # tensor-parallel collectives run beside matmuls
+    tp_chunks: int | None = None  # of a micro-batch's tokens, for that. By default, by their size
     interleave: int = 1  # virtual pipeline stages on each rank; 1 is the plain 1F1B schedule
     # HSDP: shard the weights within each run of this many ranks (a node), and replicate across.
     shard_within: int | None = None
@@ -46,6 +56,12 @@ class ParallelConfig:
     def zero(self) -> int:
         """The ZeRO stage in effect, if the engine is DeepSpeed."""
         return self.zero_stage or 2
+
+    def chunks(self, activation_bytes: int) -> int:
+        """How many collectives share the sending of one micro-batch's activations (b, T, d)."""
+        if self.tp == 1 or not self.tp_overlap:
+            return 1
+        return self.tp_chunks or (CHUNKS if activation_bytes >= CHUNKS * SMALLEST_CHUNK else 1)
 
     def dp(self, world_size: int) -> int:
         return world_size // (self.tp * self.cp * self.pp)
@@ -192,7 +208,7 @@ def check_layout(job: Job, parallel: ParallelConfig) -> None:
         raise UserError(f"parallel.zero_stage is {parallel.zero_stage}. It must be 1, 2 or 3.")
     if reason := next(_engine_problems(parallel), None):
         raise UserError(f"{reason}.")
-    for name in ("tp", "cp", "pp", "interleave", "shard_within"):
+    for name in ("tp", "cp", "pp", "interleave", "shard_within", "tp_chunks"):
         value = getattr(parallel, name)
         if value is not None and value < 1:
             raise UserError(f"parallel.{name} is {value}. It must be 1 or more.")

@@ -1,6 +1,7 @@
 """Moving tensors without making the host wait."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,39 @@ RunEagerly = Callable[..., object]
 # torch 2.13 renamed these two, and warns of the old names.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class AsyncCollective:
+    """A collective that runs beside whatever is launched before its `wait`, also between graphs.
+
+    Until then, nothing may read its output or write to any of its tensors. It owns them meanwhile,
+    so that a graph being recorded cannot reuse their memory.
+
+    Args:
+        collective: is called as `collective(*tensors, async_op=True)`.
+    """
+
+    def __init__(
+        self, run_eagerly: RunEagerly, collective: Callable[..., Any], *tensors: Tensor
+    ) -> None:
+        self._run_eagerly = run_eagerly
+        self._tensors = tensors
+        # A recording keeps its actions for good, so they share this list and never refer to self.
+        self._works: list[dist.Work] = []
+        run_eagerly(partial(_start, self._works, collective), *tensors)
+
+    def wait(self) -> None:
+        """On a GPU the stream waits, and the host goes on. Call it once, in the same pass."""
+        self._run_eagerly(partial(_wait, self._works))
+        self._tensors = ()
+
+
+def _start(works: list[dist.Work], collective: Callable[..., Any], *tensors: Tensor) -> None:
+    works.append(collective(*tensors, async_op=True))
+
+
+def _wait(works: list[dist.Work]) -> None:
+    works.pop().wait()
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
