@@ -3,7 +3,6 @@
 The moments and the count of updates belong to the caller, so a checkpoint suits every backend.
 """
 
-import logging
 from importlib import import_module
 from typing import NamedTuple
 
@@ -14,8 +13,6 @@ from torch.optim.adamw import adamw
 from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.optim.kind import OptimizerKind, Slot
-
-logger = logging.getLogger(__name__)
 
 
 class AdamW(OptimizerKind):
@@ -42,8 +39,6 @@ class AdamW(OptimizerKind):
         import_fused_adam(backend)
         if device.type != "cuda":
             raise UserError(f"optim.backend={backend} needs a GPU. On a CPU, use torch.")
-        if backend == "transformer_engine":
-            logger.warning("optim.backend=transformer_engine is experimental: it is untested.")
 
     @torch.no_grad()
     def step(

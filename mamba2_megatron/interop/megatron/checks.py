@@ -48,6 +48,12 @@ def check_settings(
         raise UserError(
             f"mamba_num_groups ({groups}) must be a multiple of tensor_model_parallel_size ({tp})"
         )
+    width = (2 * d_inner + 2 * groups * config.mamba_state_dim + d_inner // head_dim) // tp
+    if config.fp8 and width % 16:
+        raise UserError(
+            f"fp8 needs a multiple of 16 rows in each rank's in_proj, which has {width}. Change "
+            "mamba_num_heads or tensor_model_parallel_size"
+        )
 
 
 def check_tokens(x: Tensor, rows: Rows, d_conv: int) -> None:

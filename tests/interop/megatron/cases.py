@@ -25,7 +25,9 @@ class Case:
     steps: int = 1
     # None of the rest may change the result.
     bf16: bool = False
-    stock: bool = False
+    fp8: str = ""  # Transformer Engine's recipe
+    stock: bool = False  # Megatron's own mixer
+    plain: bool = False  # Megatron's plain layers, even where Transformer Engine is installed
     tp: int = 1
     sp: bool = False
     cp: int = 1

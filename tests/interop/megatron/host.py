@@ -6,6 +6,7 @@ Megatron is imported inside them, so that only the ranks pay for it.
 import contextlib
 import inspect
 import multiprocessing
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -22,6 +23,8 @@ ENV = {"TORCHDYNAMO_DISABLE": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 def in_megatron(job, case, *args):
     """Run `job(case, *args)` inside Megatron's process groups."""
+    if not torch.cuda.is_available():  # Megatron would use these, and they need a GPU
+        sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))
     from megatron.core import parallel_state, tensor_parallel
 
     multiprocessing.current_process().daemon = False  # its checkpoint writer starts processes
@@ -68,23 +71,36 @@ def configure(case, **changes):
         context_parallel_size=case.cp,
         pipeline_model_parallel_size=case.pp,
     )
+    if case.fp8:
+        settings |= dict(fp8="hybrid", fp8_recipe=case.fp8)
     config = TransformerConfig(**settings | changes)
     if case.contiguous:
         config.linear_cp_layout = "contiguous"  # older releases lack the field, and ignore it
     return config
 
 
+def _spec(case):
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+    from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec
+    from megatron.core.transformer.spec_utils import import_module
+
+    from mamba2_megatron.interop.megatron import with_our_mixer
+    from mamba2_megatron.interop.megatron.plain import plain_stack_spec
+
+    if case.stock:
+        return mamba_stack_spec if HAVE_TE and not case.plain else plain_stack_spec
+    if case.plain:
+        return with_our_mixer(plain_stack_spec)
+    return import_module(["mamba2_megatron.interop.megatron", "stack_spec"])  # as --spec does
+
+
 def build(case, config=None):
     from megatron.core import parallel_state
     from megatron.core.models.mamba import MambaModel
-    from megatron.core.transformer.spec_utils import import_module
 
-    from mamba2_megatron.interop.megatron.plain import plain_stack_spec
-
-    spec = import_module(["mamba2_megatron.interop.megatron", "stack_spec"])  # as --spec does
     return MambaModel(
         config or configure(case),
-        plain_stack_spec if case.stock else spec,
+        _spec(case),
         vocab_size=VOCAB,
         max_sequence_length=case.length,
         hybrid_override_pattern=case.pattern,

@@ -30,15 +30,24 @@ def another_backend(case):
     build(case, config)
 
 
-def mixer_options(case):
+def _build_mixer(config, **options):
     from megatron.core.process_groups_config import ProcessGroupCollection
 
     from mamba2_megatron.interop.megatron import stack_spec
 
-    mixer = stack_spec.submodules.mamba_layer.submodules.mixer
-    mixer = replace(mixer, params=dict(rmsnorm=True, D_has_hdim=True, headdim=4))
+    mixer = replace(stack_spec.submodules.mamba_layer.submodules.mixer, params=options)
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    mixer(configure(case), d_model=case.d_model, pg_collection=groups)
+    mixer(config, d_model=config.hidden_size, pg_collection=groups)
+
+
+def mixer_options(case):
+    _build_mixer(configure(case), rmsnorm=True, D_has_hdim=True, headdim=4)
+
+
+def unaligned_fp8(case):
+    config = configure(case)
+    config.fp8 = "hybrid"
+    _build_mixer(config)
 
 
 def another_mixer(case):

@@ -126,6 +126,11 @@ def test_static_inference_equals_one_pass(run):
         (refusals.another_backend, "tp=1", "does not support mamba_kernel_backend=cudnn"),
         (refusals.mixer_options, "tp=1", "does not support D_has_hdim=True, headdim=4."),
         (refusals.another_mixer, "tp=1", "holds IdentityOp, not Megatron's MambaMixer"),
+        (
+            refusals.unaligned_fp8,
+            "tp=1",
+            "multiple of 16 rows in each rank's in_proj, which has 168",
+        ),
         (refusals.experts, "tp=1", "asks for a moe_layer, which needs Transformer Engine"),
         (refusals.short_pieces, "cp=2", "holds 4 tokens, but needs a multiple of 2 and at least 6"),
         (

@@ -19,6 +19,10 @@ pytestmark = pytest.mark.gpu
 needs_mamba_ssm = pytest.mark.skipif(
     not importlib.util.find_spec("mamba_ssm"), reason="the stock mixer needs mamba_ssm"
 )
+HAS_TRANSFORMER_ENGINE = importlib.util.find_spec("transformer_engine") is not None
+needs_transformer_engine = pytest.mark.skipif(
+    not HAS_TRANSFORMER_ENGINE, reason="needs Transformer Engine"
+)
 
 # The real head and state sizes. Without Transformer Engine, Megatron's attention can neither
 # span context ranks nor take packed documents.
@@ -44,6 +48,7 @@ def run():
         ("pure", "cp=2 pp=2 sharded=1"),
         ("pure", "cp=4"),
         ("packed", "tp=2 sp=1 cp=2"),
+        pytest.param("hybrid", "cp=2", marks=needs_transformer_engine),
     ],
 )
 def test_a_layout_trains_as_the_oracle_does(run, model, layout):
@@ -63,6 +68,28 @@ def test_gradients_are_as_accurate_as_the_stock_mixers(run, model):
     for report in reports:
         assert_trains_exactly(case, report)
     assert not [name for name in ours if ours[name] > max(2 * stock[name], 0.02)]
+
+
+@needs_mamba_ssm
+@needs_transformer_engine
+@pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
+def test_fp8_is_as_accurate_as_with_the_stock_mixer(run, recipe):
+    in_bf16 = replace(CASES["hybrid"], heads=16)  # so that 16 divides the projection's width
+    case = replace(in_bf16, fp8=recipe)
+    reports = [run(host.train, each) for each in (case, replace(case, stock=True), in_bf16)]
+    ours, stock, bf16 = (sum(gradient_errors(case, report).values()) for report in reports)
+    print("sum of the gradients' errors: ours", ours, "stock", stock, "in bf16", bf16)
+    assert 2 * bf16 < ours < 1.25 * stock
+    assert reports[0][0]["losses"] == pytest.approx(exact(case)["losses"], abs=0.1)
+
+
+@needs_transformer_engine
+@pytest.mark.parametrize("plain_first", [False, True])
+def test_a_checkpoint_moves_between_plain_layers_and_transformer_engine(run, tmp_path, plain_first):
+    case = replace(CASES["hybrid"], steps=3, sharded=True)
+    run(host.save_after_one_step, replace(case, plain=plain_first), tmp_path)
+    (losses,) = run(host.resume, replace(case, plain=not plain_first), tmp_path, True)
+    assert losses == pytest.approx(exact(case)["losses"][1:], abs=0.02)
 
 
 @needs_mamba_ssm
@@ -100,9 +127,10 @@ MEGATRON_LM = """
 --seq-length 144 --max-position-embeddings 144 --micro-batch-size 2 --global-batch-size 2
 --tokenizer-type NullTokenizer --vocab-size 64 --num-workers 0 --use-distributed-optimizer
 --train-iters 30 --lr 1e-3 --log-interval 1 --eval-iters 0 --eval-interval 100
---transformer-impl local --no-persist-layer-norm --no-gradient-accumulation-fusion
---no-masked-softmax-fusion --no-rope-fusion --no-one-logger
+--no-persist-layer-norm --no-gradient-accumulation-fusion --no-one-logger
 """
+if not HAS_TRANSFORMER_ENGINE:
+    MEGATRON_LM += "--transformer-impl local --no-masked-softmax-fusion --no-rope-fusion"
 
 
 def test_megatron_lm_trains_with_our_spec_on_its_command_line():
