@@ -1,5 +1,7 @@
 """One micro-batch's forward and backward pass through one pipeline stage, or the whole model."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from mamba2_megatron.model.block import Hidden
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.loss import TokenLosses
-from mamba2_megatron.parallel.weights import Weights
 from mamba2_megatron.training.micro_batch import MicroBatch
 from mamba2_megatron.training.statistics import LayerStatistics
 
@@ -30,13 +31,13 @@ class Stages:
         self,
         model: LanguageModel,
         layers: list[range],
-        weights: Weights,
+        around_backward: Callable[[], AbstractContextManager[None]],
         statistics: LayerStatistics,
         z_loss: float,
     ) -> None:
         self._model = model
         self._layers = layers
-        self._weights = weights
+        self._around_backward = around_backward
         self._statistics = statistics
         self._z_loss = z_loss
         self._in_flight: dict[tuple[MicroBatch, int], _InFlight] = {}
@@ -70,7 +71,7 @@ class Stages:
         if aux_loss is not None:
             roots.append(aux_loss)
             gradients.append(batch.weights.new_ones(()))
-        with self._weights.small.adding_at_once():
+        with self._around_backward():
             torch.autograd.backward(roots, gradients)
         return None if received is None else received.grad
 

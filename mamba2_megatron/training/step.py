@@ -95,7 +95,8 @@ class TrainStep:
         self.statistics = LayerStatistics(self.model, device, has_z_loss=z_loss > 0)
         own_blocks = map(self.model.blocks.__getitem__, self.weights.layers)
         self._stateful = [b for b in own_blocks if any(p.role == Role.STATE for p in b.param_specs)]
-        self._stages = Stages(self.model, layers, self.weights, self.statistics, z_loss)
+        adding_at_once = self.weights.small.adding_at_once
+        self._stages = Stages(self.model, layers, adding_at_once, self.statistics, z_loss)
         has_graphs = cuda_graphs and (graph_backend is not None or device.type == "cuda")
         self._replayer = Replayer(
             self._stages,
