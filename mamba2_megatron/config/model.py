@@ -88,6 +88,11 @@ class ModelConfig:
         """The kind of each letter in the pattern. Everything else about a layer is asked of it."""
         return {kind.letter: kind(self) for _, kind in _kinds_in_use(self, self.plugins)}
 
+    @property
+    def experts(self) -> int:
+        """The number that `parallel.ep` must divide. 0 for a dense model."""
+        return math.gcd(*(kind.experts() for kind in self.kinds.values()))
+
     def with_plugins(self, plugins: Sequence[str]) -> Self:
         """With the plugins that it needs named, and their options' defaults written out."""
         plugins = [*self.plugins, *plugins]

@@ -12,7 +12,7 @@ from mamba2_megatron.errors import UserError
 # The settings that only one engine reads.
 ENGINES = {
     "torch": (
-        *("tp", "cp", "pp", "sp", "interleave", "shard_within", "keep_gathered"),
+        *("tp", "cp", "pp", "ep", "sp", "interleave", "shard_within", "keep_gathered"),
         *("tp_overlap", "tp_chunks"),
     ),
     "deepspeed": ("zero_stage", "offload_optimizer"),
@@ -39,6 +39,7 @@ class ParallelConfig:
     tp: int = 1
     cp: int = 1
     pp: int = 1
+    ep: int = 1  # ranks that divide the experts. They are some of the dp x cp, and no extra ones
     sp: bool = False  # shard the residual and its norms among the tensor-parallel ranks
     tp_overlap: bool = True  # tensor-parallel collectives run beside matmuls
     tp_chunks: int | None = None  # of a micro-batch's tokens, for that. By default, by their size
@@ -74,7 +75,8 @@ class ParallelConfig:
     def axes(self, world_size: int) -> dict[str, Axis]:
         """The order of the ranks, outermost first. Neighbours share tp, the axis that talks most.
 
-        Batches see dp and cp. Weights see the same ranks as replicas of shards.
+        Batches see dp and cp. Weights see the same ranks as replicas of shards. The experts see
+        those shards as fewer shards of ep pieces.
         """
         shards = self.shards(world_size)
         return {
@@ -83,6 +85,8 @@ class ParallelConfig:
             "cp": Axis(self.cp, self.tp),
             "replicas": Axis(self.dp(world_size) * self.cp // shards, shards * self.tp),
             "shards": Axis(shards, self.tp),
+            "expert_shards": Axis(shards // self.ep, self.ep * self.tp),
+            "ep": Axis(self.ep, self.tp),
             "tp": Axis(self.tp, 1),
         }
 
@@ -102,19 +106,21 @@ class Job:
         return next(self._problems(layout), None)
 
     def layouts(self, like: ParallelConfig) -> list[ParallelConfig]:
-        """Every choice of tp, cp and pp that can run this job, those nearest to `like` first."""
+        """Every choice of tp, cp, pp and ep that can run this job, the nearest to `like` first."""
         divisors = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
         found = []
-        for tp, cp, pp in product(divisors, repeat=3):
-            asked = replace(like, tp=tp, cp=cp, pp=pp)
+        experts = self.model.experts or 1
+        eps = [n for n in divisors if experts % n == 0]
+        for tp, cp, pp, ep in product(divisors, divisors, divisors, eps):
+            asked = replace(like, tp=tp, cp=cp, pp=pp, ep=ep)
             plain = replace(asked, sp=False, interleave=1, shard_within=None)
             found += [layout for layout in (asked, plain) if not self.unsupported_reason(layout)][
                 :1
             ]
 
         def distance(layout: ParallelConfig) -> float:
-            pairs = (layout.tp, like.tp), (layout.cp, like.cp), (layout.pp, like.pp)
-            return sum(abs(math.log(ours / theirs)) for ours, theirs in pairs)
+            ratios = (getattr(layout, n) / getattr(like, n) for n in ("tp", "cp", "pp", "ep"))
+            return sum(abs(math.log(ratio)) for ratio in ratios)
 
         return sorted(found, key=distance)
 
@@ -136,6 +142,21 @@ class Job:
             yield (
                 f"parallel.shard_within={layout.shard_within} must be a multiple of "
                 f"parallel.tp={layout.tp} and divide the {stage_ranks} ranks of a pipeline stage"
+            )
+        if layout.ep > 1:
+            yield from self._expert_problems(layout)
+
+    def _expert_problems(self, layout: ParallelConfig) -> Iterator[str]:
+        experts, shards = self.model.experts, layout.shards(self.world_size)
+        if not experts:
+            yield f"parallel.ep={layout.ep} divides experts, and model.pattern has none"
+        if experts % layout.ep:
+            yield f"parallel.ep={layout.ep} does not divide the {experts} experts"
+        if shards % layout.ep:
+            limit = f", within parallel.shard_within={layout.shard_within}"
+            yield (
+                f"parallel.ep={layout.ep} does not divide the {shards} data- and context-parallel "
+                f"rank(s){limit if layout.shard_within else ''}"
             )
 
     def _kind_problems(self, layout: ParallelConfig) -> Iterator[str]:
@@ -208,7 +229,7 @@ def check_layout(job: Job, parallel: ParallelConfig) -> None:
         raise UserError(f"parallel.zero_stage is {parallel.zero_stage}. It must be 1, 2 or 3.")
     if reason := next(_engine_problems(parallel), None):
         raise UserError(f"{reason}.")
-    for name in ("tp", "cp", "pp", "interleave", "shard_within", "tp_chunks"):
+    for name in ("tp", "cp", "pp", "ep", "interleave", "shard_within", "tp_chunks"):
         value = getattr(parallel, name)
         if value is not None and value < 1:
             raise UserError(f"parallel.{name} is {value}. It must be 1 or more.")

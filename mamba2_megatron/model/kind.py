@@ -107,6 +107,10 @@ class LayerKind(ABC):
         """The counts that tensor parallelism must divide, by what they count."""
         return {}
 
+    def experts(self) -> int:
+        """How many a layer has for expert parallelism to divide."""
+        return 0
+
     def halo(self) -> int:
         """How many tokens it reads from the context-parallel rank before."""
         return 0

@@ -34,8 +34,8 @@ class Place:
     replicas: dist.ProcessGroup | None = None
 
     @classmethod
-    def of(cls, master: Tensor) -> Self:
-        """From any master weight. Every rank of the job calls this, as it may make a group."""
+    def of(cls, master: Tensor, ep: int = 1) -> Self:
+        """From any master but the experts'. Every rank calls this, as it may make a group."""
         if not isinstance(master, DTensor):
             return cls(master.device)
         mesh = master.device_mesh
@@ -44,7 +44,8 @@ class Place:
             groups[name] if name in groups and groups[name].size() > 1 else None
             for name in ("replicate", "shard", "tp")
         )
-        grid = Grid(*(1 if group is None else group.size() for group in (replicas, shards, tp)))
+        sizes = (1 if group is None else group.size() for group in (replicas, shards, tp))
+        grid = Grid(*sizes)._replace(ep=ep)
         holders = tp if shards is None else shards
         if shards is not None and tp is not None:  # the two innermost axes
             holders, _ = dist.new_subgroups(grid.holders)

@@ -23,6 +23,7 @@ class Grid(NamedTuple):
     replicas: int = 1
     shards: int = 1
     tp: int = 1
+    ep: int = 1  # each run of this many shards divides the experts
 
     @property
     def holders(self) -> int:
@@ -128,12 +129,15 @@ def _whole(spec: ParamSpec, grid: Grid) -> Iterator[tuple[Item, Placement]]:
 
 def _matrices(spec: ParamSpec, grid: Grid) -> Iterator[tuple[Item, Placement]]:
     """FSDP divides the stack, so it never cuts a matrix."""
-    per_tp_rank, rows, *_ = spec.local_shape(grid.tp)
-    per_shard = math.ceil(per_tp_rank / grid.shards)
+    ep = grid.ep if spec.per_expert else 1
+    per_piece, rows, *_ = spec.local_shape(grid.tp, ep)
+    per_shard = math.ceil(per_piece / (grid.shards // ep))
     split = spec.split - 1 if spec.split and grid.tp > 1 else None
     for index in range(spec.shape[0]):
-        tp_rank, within = divmod(index, per_tp_rank)
+        piece, within = divmod(index, per_piece)  # of tp or ep, whichever divides the stack
         shard, matrix = divmod(within, per_shard)
-        tp_ranks = range(tp_rank, tp_rank + 1) if spec.split == 0 else range(grid.tp)
+        if ep > 1:
+            shard = shard * ep + piece
+        tp_ranks = range(piece, piece + 1) if spec.split == 0 else range(grid.tp)
         placement = Placement(spec.shape[1:], tp_ranks, split, range(shard, shard + 1), rows)
         yield Item(spec.name, matrix), placement

@@ -102,6 +102,10 @@ class OptimizerKind(ABC):
                 return f"{chosen} does not support DeepSpeed's ZeRO. Use parallel.engine=torch"
             if parallel.offload_optimizer and not self.supports_offload:
                 return f"{chosen} does not support parallel.offload_optimizer. Leave that out"
+        if parallel.ep > 1 and not (self.elementwise or isinstance(self, MatrixKind)):
+            return (
+                f"{chosen} needs whole weights, so it does not support parallel.ep. Set that to 1"
+            )
         return None
 
     def is_dealt(self, grid: Grid) -> bool:

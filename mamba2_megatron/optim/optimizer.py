@@ -10,6 +10,7 @@ from mamba2_megatron.config.training import OptimConfig
 from mamba2_megatron.optim.dealer import Place
 from mamba2_megatron.optim.groups import by_group
 from mamba2_megatron.optim.updaters import new_updater
+from mamba2_megatron.parallel.mesh import axis_size
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 
@@ -30,7 +31,8 @@ class Optimizer:
         self._parameters = parameters
         self._clip = config.clip
         first = next(iter(parameters.values()))
-        place = Place(first.device) if config.kind().elementwise else Place.of(first)
+        ep = max(axis_size(getattr(p, "device_mesh", None), "ep") for p in parameters.values())
+        place = Place(first.device) if config.kind().elementwise else Place.of(first, ep)
         self._updaters = [
             new_updater(group, {spec.name: parameters[spec.name] for spec in some}, some, place)
             for group, some in by_group(specs.values(), config).items()

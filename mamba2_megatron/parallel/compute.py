@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from mamba2_megatron.parallel.expert import ExpertParallel
 from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL, TensorParallel
 
 
@@ -17,6 +18,7 @@ class ComputeConfig:
     gradient_accumulation_fusion: bool = False
     fp8: bool = False  # for the linear layers of the blocks. It needs the fusion above
     first_last_layers_bf16: int = 0  # this many blocks at each end are left out of FP8
+    ep: ExpertParallel | None = None  # it needs the fusion too
 
     def of_layer(self, index: int, layers: int) -> Self:
         """For block `index` of a model with that many."""

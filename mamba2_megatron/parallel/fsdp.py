@@ -13,6 +13,7 @@ DTensor. There are two rhythms:
 Either way the next layer's gather, and the last layer's reduction, overlap with compute.
 """
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -41,11 +42,10 @@ class ShardedWeights(Weights):
     """Gathers and reduces each layer's group as the passes reach it."""
 
     def _allocate_masters(self) -> None:
-        assert self.mesh.fsdp is not None
         self._fsdp: dict[ParamGroup, Any] = {}  # the same modules, as FSDP's class
         for group in self.groups:
             policy = MixedPrecisionPolicy(param_dtype=group.dtype, reduce_dtype=torch.float32)
-            self._fsdp[group] = fully_shard(group, mesh=self.mesh.fsdp, mp_policy=policy)
+            self._fsdp[group] = fully_shard(group, mesh=group.fsdp, mp_policy=policy)
         self._root = _Root(self.groups)
         fully_shard(self._root, mesh=self.mesh.fsdp)
         self._root.to_empty(device=self.device)
@@ -53,7 +53,7 @@ class ShardedWeights(Weights):
         self.keep_gathered = self.mesh.config.keep_gathered in (None, True)
         if not self.keep_gathered:
             first_of_kind: dict[object, ParamGroup] = {}
-            for group in self.layers.values():
+            for group in chain.from_iterable(self.layers.values()):
                 group.share_memory_of(first_of_kind.setdefault(group.shapes, group))
         # FSDP reduces the `.grad` of these.
         self._gathered_masters: dict[ParamGroup, list[nn.Parameter]] = {}
@@ -75,7 +75,7 @@ class ShardedWeights(Weights):
             its_replica, its_shard = divmod(drawing.drawers[name], shards)
             if its_replica == replica:
                 piece = drawing.broadcast(part, self.device, fsdp.get_group("shard"), its_shard)
-                master.copy_(self._own_rows(piece))
+                master.copy_(self._own_rows(part, piece))
             if fsdp.ndim == 2 and master.numel():
                 dist.broadcast(master, group=fsdp.get_group("replicate"), group_src=its_replica)
 
@@ -88,12 +88,12 @@ class ShardedWeights(Weights):
     def begin(self, micro_batches: int) -> None:
         super().begin(micro_batches)
         self._passes_left = dict.fromkeys(self.groups, micro_batches)
-        self._running_backward: ParamGroup | None = None
+        self._running_backward: list[ParamGroup] = []
 
     def _open(self, backward: bool) -> None:
         self._step = self._root(None)
         self._fresh = set()
-        for group in (*self.whole_step, *list(self.layers.values())[:1]):
+        for group in (*self.whole_step, *next(iter(self.layers.values()), [])):
             self._prefetch(group)
         for group in self.whole_step:
             self._gather(group)
@@ -111,7 +111,7 @@ class ShardedWeights(Weights):
         self._switch_to(index, preceding)
         self._running_backward = self.layers[index]
         if not self.keep_gathered:
-            zero_gradients([self.layers[index]])
+            zero_gradients(self.layers[index])
 
     def end(self, backward: bool) -> None:
         self._finish_backward()
@@ -125,17 +125,18 @@ class ShardedWeights(Weights):
 
     def _switch_to(self, index: int, following: int | None) -> None:
         """One layer starts a pass, so the one before has finished its own."""
-        group = self.layers[index]
-        self._gather(group)
+        for group in self.layers[index]:
+            self._gather(group)
         if not self.keep_gathered:
-            self._fresh = {group, *self.whole_step}
+            self._fresh = {*self.layers[index], *self.whole_step}
         if following is not None:  # ahead of the reduction, which nothing waits for
-            self._prefetch(self.layers[following])
+            for group in self.layers[following]:
+                self._prefetch(group)
         self._finish_backward()
 
     def _finish_backward(self) -> None:
-        group, self._running_backward = self._running_backward, None
-        if group is not None:
+        groups, self._running_backward = self._running_backward, []
+        for group in groups:
             self._passes_left[group] -= 1
             last = self._passes_left[group] == 0
             if last or not self.keep_gathered:

@@ -13,6 +13,11 @@ class Mesh:
     """The process groups of `ParallelConfig.axes`.
 
     An axis of one rank is None. Without a process group, this is the mesh of one process.
+
+    Attributes:
+        fsdp: the ranks that shard a weight, and those that replicate it.
+        expert_pieces: the ranks that hold different pieces of a stack of experts: ep and tp.
+        expert_fsdp: what ep leaves of `fsdp`, though it be one rank. None without ep.
     """
 
     def __init__(self, config: ParallelConfig, device_type: str = "cpu") -> None:
@@ -38,11 +43,29 @@ class Mesh:
         if config.cp > 1:
             batches = _grid(device_type, rest=config.pp * self.dp_size, cp=config.cp, tp=config.tp)
             self.cp = _axes(batches, "cp")
+        experts = None
+        if config.ep > 1:
+            experts = _grid(
+                device_type,
+                pp=config.pp,
+                replicate=axes["replicas"].ranks,
+                shard=axes["expert_shards"].ranks,
+                ep=config.ep,
+                tp=config.tp,
+            )
+        self.ep = _axes(experts, "ep")
+        self.expert_pieces = _axes(experts, "ep", "tp")
+        self.expert_fsdp = _axes(experts, "replicate", "shard")
+
+
+def axis_size(grid: DeviceMesh | None, name: str) -> int:
+    names = () if grid is None else grid.mesh_dim_names or ()
+    return grid.size(names.index(name)) if grid is not None and name in names else 1
 
 
 def _grid(device_type: str, **sizes: int) -> DeviceMesh | None:
-    # FSDP reads a mesh by position, so replicas need a shard axis even if it has one rank.
-    kept = {"shard"} if sizes.get("replicate", 1) > 1 else set()
+    # FSDP reads a mesh by position, so these need a shard axis even if it has one rank.
+    kept = {"shard"} if sizes.get("replicate", 1) > 1 or "ep" in sizes else set()
     axes = {name: size for name, size in sizes.items() if size > 1 or name in kept}
     if not axes:
         return None

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from mamba2_megatron.kernels.fp8 import Fp8
 from mamba2_megatron.parallel.linear import ParallelLinear
+from mamba2_megatron.parallel.mesh import axis_size
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 from mamba2_megatron.torch_internals import free_storage, restore_storage
 
@@ -40,22 +41,30 @@ class ParamGroup(nn.Module):
         parts: list[ParamSpec],
         dtype: torch.dtype,
         device: torch.device,
-        tp: DeviceMesh | None,
+        pieces: DeviceMesh | None,
+        fsdp: DeviceMesh | None,
     ) -> None:
-        """Replace those parameters of `model`, which is on the meta device, by working copies."""
+        """Replace those parameters of `model`, which is on the meta device, by working copies.
+
+        Args:
+            pieces: the ranks that compute with different pieces of them: tp, and for experts ep.
+            fsdp: the ranks that will shard and replicate this rank's piece.
+        """
         super().__init__()
         self.parts = parts
         self.dtype = dtype
-        self.tp = tp
-        ranks = 1 if tp is None else tp.size()
-        empty = [torch.empty(part.local_shape(ranks), device="meta") for part in parts]
+        self.pieces = pieces
+        self.fsdp = fsdp
+        self._axes = () if pieces is None else pieces.mesh_dim_names or ()
+        ranks = [axis_size(pieces, axis) for axis in ("tp", "ep")]
+        empty = [torch.empty(part.local_shape(*ranks), device="meta") for part in parts]
         self.masters = nn.ParameterList(self.as_masters(empty))
 
         self.copies: list[tuple[nn.Parameter, list[int]]] = []  # with each part's rows
         self._linears: list[ParallelLinear] = []
         self._fp8_copies: dict[torch.UntypedStorage, Fp8] = {}
         for name, its_parts in by_parameter(parts).items():
-            shape = padded_shape(its_parts, ranks)
+            shape = padded_shape(its_parts, *ranks)
             copy = nn.Parameter(
                 torch.empty(shape, dtype=dtype, device=device), its_parts[0].trainable
             )
@@ -66,16 +75,19 @@ class ParamGroup(nn.Module):
             setattr(owner, attribute, copy)
             if isinstance(owner, ParallelLinear):
                 self._linears.append(owner)
-            self.copies.append((copy, [part.local_shape(ranks)[0] for part in its_parts]))
+            self.copies.append((copy, [part.local_shape(*ranks)[0] for part in its_parts]))
 
     def as_masters(self, pieces: list[Tensor]) -> list[Tensor]:
-        """Declare each as this tensor-parallel rank's piece of its part. Nothing is sent."""
-        if self.tp is None:
+        """Declare each as this rank's piece of its part. Nothing is sent."""
+        if self.pieces is None:
             return pieces
+
+        def placements(part: ParamSpec) -> list[Placement]:
+            splits = (0 if axis == "ep" else part.split for axis in self._axes)
+            return [Replicate() if split is None else Shard(split) for split in splits]
+
         return [
-            DTensor.from_local(
-                piece, self.tp, [Replicate() if part.split is None else Shard(part.split)]
-            )
+            DTensor.from_local(piece, self.pieces, placements(part))
             for piece, part in zip(pieces, self.parts, strict=True)
         ]
 

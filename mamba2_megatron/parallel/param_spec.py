@@ -51,6 +51,7 @@ class ParamSpec:
     # Each row gives a number of its own, such as a head's step size or an expert's score. An
     # optimizer that mixes a matrix's rows should leave these alone.
     scalar_outputs: bool = False
+    per_expert: bool = False  # its first dimension is the experts, which expert parallelism divides
 
     @property
     def name(self) -> str:
@@ -63,8 +64,10 @@ class ParamSpec:
     def under(self, module: str) -> "ParamSpec":
         return replace(self, parameter=f"{module}.{self.parameter}")
 
-    def local_shape(self, ranks: int) -> tuple[int, ...]:
-        return tuple(n // ranks if dim == self.split else n for dim, n in enumerate(self.shape))
+    def local_shape(self, ranks: int, ep: int = 1) -> tuple[int, ...]:
+        """On one of that many tensor-parallel ranks, and of `ep` expert-parallel ones."""
+        rows, *rest = (n // ranks if dim == self.split else n for dim, n in enumerate(self.shape))
+        return rows // ep if self.per_expert else rows, *rest
 
     def piece(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
         """What one tensor-parallel rank holds of the whole tensor."""
@@ -87,12 +90,13 @@ def by_parameter(specs: list[ParamSpec]) -> dict[str, list[ParamSpec]]:
     return parts
 
 
-def local_shape(parts: list[ParamSpec], ranks: int = 1) -> tuple[int, ...]:
+def local_shape(parts: list[ParamSpec], ranks: int = 1, ep: int = 1) -> tuple[int, ...]:
     """Of a tensor-parallel rank's share of the parameter that has these parts."""
-    return sum(part.local_shape(ranks)[0] for part in parts), *parts[0].local_shape(ranks)[1:]
+    rows = sum(part.local_shape(ranks, ep)[0] for part in parts)
+    return rows, *parts[0].local_shape(ranks)[1:]
 
 
-def padded_shape(parts: list[ParamSpec], ranks: int = 1) -> tuple[int, ...]:
+def padded_shape(parts: list[ParamSpec], ranks: int = 1, ep: int = 1) -> tuple[int, ...]:
     """The same, with the rows that training adds."""
-    rows, *rest = local_shape(parts, ranks)
+    rows, *rest = local_shape(parts, ranks, ep)
     return rows + (-rows % ROW_ALIGNMENT if parts[0].may_pad else 0), *rest

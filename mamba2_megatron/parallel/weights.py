@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -40,19 +41,22 @@ class Weights:
         self.device = device
         self.tied = tied
 
-        def matrices(parts: list[ParamSpec]) -> ParamGroup:
-            return ParamGroup(
-                model, [p for p in parts if p.dtype == "compute"], dtype, device, mesh.tp
-            )
+        def matrices(parts: list[ParamSpec]) -> list[ParamGroup]:
+            """Experts that ep divides are a group of their own, as fewer ranks shard them."""
+            parts = [part for part in parts if part.dtype == "compute"]
+            dense = [part for part in parts if mesh.ep is None or not part.per_expert]
+            experts = [part for part in parts if part not in dense]
+            groups = (dense, mesh.tp, mesh.fsdp), (experts, mesh.expert_pieces, mesh.expert_fsdp)
+            return [ParamGroup(model, some, dtype, device, *on) for some, *on in groups if some]
 
         # The small weights stay in fp32: bf16 would move a dt_bias of -5 in steps of 0.03.
         every = [part for parts in (*layers.values(), others) for part in parts]
         small = [part for part in every if part.dtype == "fp32"]
-        self.small = ParamGroup(model, small, torch.float32, device, mesh.tp)
+        self.small = ParamGroup(model, small, torch.float32, device, mesh.tp, mesh.fsdp)
         self.layers = {index: matrices(parts) for index, parts in layers.items()}
-        ends = [matrices([part]) for part in others if part.dtype == "compute"]
+        ends = [group for part in others for group in matrices([part])]
         self.whole_step = [self.small, *ends]  # needed by every micro-batch, on any layout
-        self.groups = [*self.whole_step, *self.layers.values()]
+        self.groups = [*self.whole_step, *chain.from_iterable(self.layers.values())]
 
         self._allocate_masters()
         self.parts = {part.name: part for group in self.groups for part in group.parts}
@@ -97,18 +101,20 @@ class Weights:
         return 0 if self.mesh.tp is None else self.mesh.tp.get_local_rank()
 
     def _own_piece(self, part: ParamSpec, whole: Tensor) -> Tensor:
-        return self._own_rows(part.piece(whole, self._tp_rank, self.mesh.config.tp))
+        return self._own_rows(part, part.piece(whole, self._tp_rank, self.mesh.config.tp))
 
-    def _own_rows(self, piece: Tensor) -> Tensor:
+    def _own_rows(self, part: ParamSpec, piece: Tensor) -> Tensor:
         """This rank's shard of its tensor-parallel piece."""
-        fsdp = self.mesh.fsdp
+        fsdp, ep = self.mesh.fsdp, self.mesh.ep
+        if ep is not None and part.per_expert:
+            fsdp, piece = self.mesh.expert_fsdp, piece.chunk(ep.size())[ep.get_local_rank()]
         shard, shards = (0, 1) if fsdp is None else (fsdp.get_local_rank("shard"), fsdp.size(-1))
         rows = -(-len(piece) // shards)
         return piece[shard * rows : (shard + 1) * rows]
 
     def matrix_sides(self) -> list[int]:
         """The numbers of rows and of columns in this rank's FP8 matrices, each once."""
-        matrices = (matrix for group in self.layers.values() for matrix in group.fp8_matrices)
+        matrices = (matrix for group in self.groups for matrix in group.fp8_matrices)
         return sorted({size for matrix in matrices for size in matrix.shape})
 
     def open_ahead(self) -> None:

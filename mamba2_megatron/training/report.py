@@ -57,12 +57,14 @@ class Report:
         config, runtime = self._config, self._runtime
         train, layout = config.train, config.parallel
         zero = f", under DeepSpeed's ZeRO {layout.zero}" if layout.engine == "deepspeed" else ""
+        ep = f", ep {layout.ep}" if layout.ep > 1 else ""
         lines = [
             f"Run:    {config.run.dir}",
             f"Model:  {parameter_count(config.model):,} parameters in "
             f"{len(config.model.pattern)} layers, {train.precision}",
             f"Ranks:  {runtime.size} on {runtime.device.type} "
-            f"(dp {layout.dp(runtime.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}){zero}",
+            f"(dp {layout.dp(runtime.size)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}{ep})"
+            f"{zero}",
             f"Steps:  {train.steps:,} of {train.global_batch} x {config.data.seq_len} tokens, "
             f"in micro-batches of {train.micro_batch}, at a peak rate of {config.optim.lr:g}",
             *([f"Memory: {Choices.of(config)}"] if runtime.device.type == "cuda" else []),

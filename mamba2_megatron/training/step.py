@@ -14,6 +14,7 @@ from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import stage_layers
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.context import ContextParallel
+from mamba2_megatron.parallel.expert import ExpertParallel
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 from mamba2_megatron.parallel.pipeline import Pipeline
@@ -33,7 +34,7 @@ class TrainStep:
     """Computes the loss and the gradients of a batch, with this rank's share of the model.
 
     Every method is collective. A batch is one data-parallel rank's rows, at their whole length,
-    on the CPU: tokens (n, T + 1), and documents (n, T) or None. A step never waits for the device.
+    on the CPU: tokens (n, T + 1), and documents (n, T) or None. Only ep waits for the device.
 
     Args:
         seq_len: used only to balance the pipeline stages.
@@ -76,12 +77,16 @@ class TrainStep:
         tp = TensorParallel()
         if mesh.tp is not None:
             tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp, run_eagerly)
+        ep = None
+        if mesh.ep is not None:
+            ep = ExpertParallel(mesh.ep.get_group(), run_eagerly, recomputes=recompute == "full")
         compute = ComputeConfig(
             tp,
             recompute,
             gradient_accumulation_fusion=True,
             fp8=precision == "fp8",
             first_last_layers_bf16=first_last_layers_bf16,
+            ep=ep,
         )
         with torch.device("meta"):
             self.model = LanguageModel(config, compute=compute)

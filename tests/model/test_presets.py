@@ -26,7 +26,7 @@ PARAMETERS = {
     "hybrid_8b": 6_969_324_544,
     "tiny": 130_080,
     "tiny_hybrid": 160_048,
-    "tiny_moe": 272_176,
+    "tiny_moe": 210_736,
 }
 
 

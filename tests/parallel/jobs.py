@@ -143,7 +143,8 @@ def errors(model, reports, expected):
     for key in ("gradients", "weights"):
         ours = join(model, [report[key] for report in reports])
         for name, theirs in join(model, [expected[key]]).items():
-            found[f"{key} of {name}"] = ((ours[name] - theirs).norm() / theirs.norm()).item()
+            error = (ours[name] - theirs).norm()
+            found[f"{key} of {name}"] = (error / theirs.norm()).item() if error else 0.0
     return found
 
 

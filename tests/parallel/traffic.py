@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class Transfer(NamedTuple):
-    kind: str  # allreduce, allgather, reduce_scatter, alltoall, send or recv
+    kind: str  # allreduce, allgather, reduce_scatter, [uneven] alltoall, send or recv
     group: tuple[int, ...]
     peer: int | None
     nbytes: int  # of its largest tensor
@@ -29,6 +29,8 @@ class _Recorder(TorchDispatchMode):
             group = tuple(dist.get_process_group_ranks(dist.ProcessGroup.unbox(handle)))
             peer = group[args[2]] if kind in ("send", "recv") else None
             nbytes = max(t.nbytes for t in tree_leaves(args) if isinstance(t, torch.Tensor))
+            if kind == "alltoall" and args[3]:  # uneven, so each rank has a size of its own
+                kind, nbytes = "uneven alltoall", 0
             if not self.batching:
                 self.launches.append([])
             self.launches[-1].append(Transfer(kind, group, peer, nbytes))

@@ -78,7 +78,7 @@ def test_the_declared_dtype_decides_how_a_weight_is_held():
     step = Run(MODEL, precision="bf16").build()
     mixer = step.model.layers[0].mixer
     assert (mixer.experts.dtype, mixer.bias.dtype) == (torch.bfloat16, torch.float32)
-    assert "layers.0.mixer.experts" in [part.name for part in step.weights.layers[0].parts]
+    assert "layers.0.mixer.experts" in [part.name for part in step.weights.layers[0][0].parts]
     assert local(step.parameters["layers.0.mixer.experts"]).dtype == torch.float32
 
 

@@ -31,11 +31,14 @@ class Mlp(Mixer):
         self.out_proj = RowParallelLinear(out_proj, compute)
 
     def forward(self, u: Tensor, context: SequenceContext) -> Tensor:
+        return self.out_proj(self.activations(u))
+
+    def activations(self, u: Tensor) -> Tensor:
         hidden = self.in_proj(u)
         if not self.gated:
-            return self.out_proj(squared_relu(hidden))
+            return squared_relu(hidden)
         up, gate = split_columns(hidden, [(hidden.shape[-1] // 2,)] * 2)
-        return self.out_proj(swiglu(up, gate, caster=input_caster_of(self.out_proj)))
+        return swiglu(up, gate, caster=input_caster_of(self.out_proj))
 
     def fp8_casters(self) -> tuple[Caster | None, Caster | None]:
         return self.in_proj.input_caster, self.out_proj.output_gradient_caster

@@ -72,7 +72,7 @@ class Experts(nn.Module):
         super().__init__()
         count, width, d = config.moe.experts, _expert_width(config), _routed_width(config)
         parts = (2,) if config.mlp == "swiglu" else ()
-        stack = partial(ParamSpec, role=Role.LINEAR, dtype="compute")
+        stack = partial(ParamSpec, role=Role.LINEAR, dtype="compute", per_expert=True)
         # With a latent width, the projection after the experts is the one that ends the branch.
         branches = 1 if config.moe.latent_width else len(config.pattern)
         self.param_specs = [
@@ -134,12 +134,22 @@ class Moe(Mixer):
 
     def _mix(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         experts = ExpertWeights(self.experts.in_proj, self.experts.out_proj)
-        accumulate = self.compute.gradient_accumulation_fusion
-        routed = routed_experts(
-            self.latent_in(tokens), choices, weights, experts, accumulate=accumulate
-        )
+        routing = self.latent_in(tokens), choices, weights, experts
+        shared = None
+        if self.compute.ep is None:
+            routed = routed_experts(*routing, accumulate=self.compute.gradient_accumulation_fusion)
+            if self.shared is not None:
+                shared = self.shared(tokens, None)
+        else:  # half of the shared expert runs while the tokens go, and half while they return
+            dispatched = self.compute.ep.dispatch(*routing)
+            if self.shared is not None:
+                shared = self.shared.activations(tokens)
+            dispatched.run_experts()
+            if self.shared is not None:
+                shared = self.shared.out_proj(shared)
+            routed = dispatched.combine()
         routed = self.latent_out(routed)
-        return routed if self.shared is None else routed + self.shared(tokens, None)
+        return routed if shared is None else routed + shared
 
     @property
     def _even_load(self) -> float:
@@ -170,7 +180,7 @@ class MoeKind(LayerKind):
     letter = "E"
     name = "mixture-of-experts"
     settings = "moe", "mlp"
-    supports = replace(EVERYTHING, zero=False, cuda_graphs=False)
+    supports = replace(EVERYTHING, zero=False)
 
     def build(self, index: int, compute: ComputeConfig) -> Moe:
         return Moe(self.config, compute)
@@ -191,6 +201,9 @@ class MoeKind(LayerKind):
             "channels of an expert": _expert_width(self.config),
             "channels of the shared expert": self.config.moe.shared_width,
         }
+
+    def experts(self) -> int:
+        return self.config.moe.experts
 
     def new_cache(self, rows: int, capacity: int, like: Tensor) -> None:
         return None
