@@ -79,10 +79,18 @@ def sum_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 def scaled_mm(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, fast_accum: bool
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`(a * a_scale) @ (b * b_scale)` of FP8 matrices. `F.scaled_mm` runs another operator."""
-    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast_accum)
+    return torch._scaled_mm(
+        a, b, a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast_accum, out=out
+    )
 
 
 def flash_attention_forward(

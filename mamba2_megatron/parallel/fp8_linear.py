@@ -34,6 +34,33 @@ class Fp8Weight:
         """In place, as CUDA graphs hold the copies' addresses."""
         self._caster(self.weight.detach(), self.copies)
 
+    def cast_input(self, x: Tensor) -> Fp8:
+        return self.input_caster(x)
+
+    def output(self, x: Fp8, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        """`x @ weight.T`."""
+        w = self.copies
+        return product(x.values, x.scale_inv, w.values, w.scale_inv, dtype, out, short=True)
+
+    def keep(self, x: Tensor, cast: Fp8 | None) -> tuple[Tensor, ...]:
+        """What to save of the input `x` for `add_weight_gradient`, given its `cast` if any."""
+        return (x,) if self.recast_input else (cast or self.cast_input(x))[1:]
+
+    def cast_gradient(self, dy: Tensor) -> Fp8:
+        return self.gradient_caster(dy)
+
+    def input_gradient(self, dy: Fp8, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        """`dy @ weight`."""
+        w = self.copies
+        return product(dy.values, dy.scale_inv, w.transposed, w.scale_inv, dtype, out)
+
+    def add_weight_gradient(self, kept: tuple[Tensor, ...], dy: Fp8) -> None:
+        """`weight.grad += dy.T @ x`."""
+        x_transposed, x_scale_inv = self.cast_input(*kept)[1:] if self.recast_input else kept
+        term = product(dy.transposed, dy.scale_inv, x_transposed, x_scale_inv, self.weight.dtype)
+        assert self.weight.grad is not None
+        accumulate(self.weight.grad, term)
+
 
 class Fp8Linear(torch.autograd.Function):
     """`x @ weight.T`. The weight's gradient is added to `weight.grad`, outside autograd."""
@@ -41,18 +68,13 @@ class Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Fp8Weight) -> Tensor:
         rows = x.flatten(0, -2)
-        x8, w8 = weight.input_caster(rows), weight.copies
+        x8 = weight.cast_input(rows)
         ctx.weight = weight
-        ctx.save_for_backward(*((rows,) if weight.recast_input else x8[1:]))
-        y = product(x8.values, x8.scale_inv, w8.values, w8.scale_inv, x.dtype, short=True)
-        return y.view(*x.shape[:-1], -1)
+        ctx.save_for_backward(*weight.keep(rows, x8))
+        return weight.output(x8, x.dtype).view(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        weight, kept = ctx.weight, ctx.saved_tensors
-        x_transposed, x_scale_inv = weight.input_caster(*kept)[1:] if weight.recast_input else kept
-        dy8, w8 = weight.gradient_caster(dy.flatten(0, -2)), weight.copies
-        d_weight = product(dy8.transposed, dy8.scale_inv, x_transposed, x_scale_inv, dy.dtype)
-        accumulate(weight.weight.grad, d_weight)
-        dx = product(dy8.values, dy8.scale_inv, w8.transposed, w8.scale_inv, dy.dtype)
-        return dx.view(*dy.shape[:-1], -1), None
+        dy8 = ctx.weight.cast_gradient(dy.flatten(0, -2))
+        ctx.weight.add_weight_gradient(ctx.saved_tensors, dy8)
+        return ctx.weight.input_gradient(dy8, dy.dtype).view(*dy.shape[:-1], -1), None

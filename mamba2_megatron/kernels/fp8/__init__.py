@@ -36,6 +36,9 @@ class Fp8(NamedTuple):
             x.new_empty((), dtype=torch.float32),
         )
 
+    def rows(self, which: slice) -> "Fp8":
+        return Fp8(self.values[which], self.transposed[:, which], self.scale_inv)
+
 
 class Caster:
     """Casts one operand of one matmul, call after call. No result depends on an earlier one."""
@@ -78,10 +81,14 @@ def product(
     b: Tensor,
     b_scale_inv: Tensor,
     dtype: torch.dtype,
+    out: Tensor | None = None,
+    *,
     short: bool = False,
 ) -> Tensor:
     """`a @ b.T`, summed in fp32. A `short` sum may stay in the tensor cores' narrower registers."""
-    return scaled_mm(a, b.T, a_scale_inv, b_scale_inv, dtype, fast_accum=short)
+    if out is None or out.is_contiguous():
+        return scaled_mm(a, b.T, a_scale_inv, b_scale_inv, dtype, short, out)
+    return out.copy_(scaled_mm(a, b.T, a_scale_inv, b_scale_inv, dtype, short))
 
 
 def accumulate(total: Tensor, term: Tensor, *, backend: Backend | None = None) -> None:
