@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -111,18 +111,30 @@ class Plan:
             for launch, binary in done
         ]
         self._views = list(numbers)
+        if self._compiled:
+            from triton.runtime import driver  # a CPU's install may lack Triton
+
+            self._current_stream = driver.active.get_current_stream
 
     def launch(self, tensors: list[Tensor]) -> None:
         if self._scratch_bytes:
             tensors = [*tensors, tensors[0].new_empty(self._scratch_bytes, dtype=torch.uint8)]
-        views: Sequence[Tensor | _Address]
         if self._compiled:
-            starts = [t.data_ptr() for t in tensors]
-            views = [_Address(starts[view.within] + view.offset) for view in self._views]
+            stream = self._current_stream(tensors[0].get_device())  # or each launch would ask
+            for start, values in _at_addresses(self, tuple(map(Tensor.data_ptr, tensors))):
+                start(*values, stream=stream)
         else:
-            views = [view.of(tensors) for view in self._views]
-        for start, arguments in self._launches:
-            start(*arguments.fill(views))
+            for start, values in self._filled([view.of(tensors) for view in self._views]):
+                start(*values)
+
+    def _filled(self, views: Sequence[Tensor | _Address]) -> list[tuple[Any, list[Any]]]:
+        return [(start, arguments.fill(views)) for start, arguments in self._launches]
+
+
+@lru_cache(maxsize=1024)
+def _at_addresses(plan: Plan, starts: tuple[int, ...]) -> list[tuple[Any, list[Any]]]:
+    """Cached, because torch's allocator gives a loop's tensors the same addresses at each turn."""
+    return plan._filled([_Address(starts[view.within] + view.offset) for view in plan._views])
 
 
 def _find(t: Tensor, places: Sequence[tuple[Tensor, int, int]]) -> _View:
