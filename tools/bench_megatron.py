@@ -10,6 +10,7 @@ It needs Transformer Engine, mamba_ssm, and Apex for the LM head's gradient accu
 
 import argparse
 import json
+import weakref
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -104,6 +105,7 @@ def megatron_step(
         for _ in range(micro_batches):
             ddp(inputs, None, None, labels=labels).mean().backward()
 
+    weakref.finalize(step, ddp.grad_accs.clear)  # or their hooks would keep the model for ever
     step()  # its tuning allocates memory that is no part of a step
     torch.cuda.reset_peak_memory_stats()
     return step

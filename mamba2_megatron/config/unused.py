@@ -155,8 +155,8 @@ def _unused_by_trainer(config: Config) -> Iterator[Unused]:
     if config.parallel.tp == 1:
         settings = ["parallel.tp_overlap", "parallel.tp_chunks"]
         yield Unused(settings, "parallel.tp", "parallel.tp is 1")
-    if config.parallel.engine == "deepspeed" and train.cuda_graphs:
-        yield Unused(["train.cuda_graphs"], "parallel.engine", "DeepSpeed uses no CUDA graphs")
+    if config.parallel.engine == "deepspeed" and config.parallel.zero == 3 and train.cuda_graphs:
+        yield Unused(["train.cuda_graphs"], "parallel.zero_stage", "ZeRO 3 uses no CUDA graphs")
 
     if checkpoint.every == 0:
         settings = ["checkpoint.keep", "checkpoint.keep_every"]

@@ -104,7 +104,7 @@ class Workload:
         self.without_cost: list[str] = []  # the letters of the kinds whose cost is a guess
         self.costs = {kind: self._layer_cost(kind) for kind in self.layers.letters}
         self.ranks = [self._rank(index) for index in range(layout.pp)]
-        has_graphs = train.cuda_graphs and layout.engine == "torch"
+        has_graphs = train.cuda_graphs and (layout.engine == "torch" or layout.zero < 3)
         self.replays = has_graphs and model.can_replay(train.precision, self.packed)
 
     @property

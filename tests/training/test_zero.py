@@ -26,6 +26,7 @@ ZERO = {
     for stage in (1, 2, 3)
     for offload in (False, True)
 }
+REPLAYED = "1", "2", "2_offload"
 BF16 = ("train.precision=bf16",)
 FP32 = ("train.precision=fp32",)
 PACKED = "data.reset_at_documents=true", "model.tie_embeddings=false", "train.recompute=full"
@@ -93,7 +94,9 @@ def two_ranks(tmp_path_factory):
         | tasks_of(jobs.train, (*BASE, *BF16), {f"bf16_{name}": ZERO[name] for name in ZERO})
         | tasks_of(jobs.recover, small, ZERO, tmp_path_factory.mktemp("saved"))
         | tasks_of(jobs.dt_bias_after_a_small_update, small, ZERO)
-        | tasks_of(jobs.layers_left_gathered, (*BASE, *BF16), {s: ZERO[s] for s in "23"}),
+        | tasks_of(jobs.layers_left_gathered, (*BASE, *BF16), {s: ZERO[s] for s in "23"})
+        | tasks_of(jobs.replay, (*BASE, *BF16), {name: ZERO[name] for name in REPLAYED})
+        | tasks_of(jobs.order_of_gradients, (*BASE, *FP32, "model.pattern=MMM"), {"2": ZERO["2"]}),
     )
 
 
@@ -141,6 +144,18 @@ def test_in_bf16_a_layer_computes_with_an_update_too_small_for_bf16(two_ranks, z
     torch.testing.assert_close(moved, torch.full_like(moved, 1e-4), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("zero", REPLAYED)
+def test_replayed_passes_give_the_bits_of_eager_ones(two_ranks, zero):
+    (replayed, recordings), eager = two_ranks["replay", zero], two_ranks["train", f"bf16_{zero}"]
+    assert recordings == 1
+    assert (replayed.steps, replayed.valid) == (eager.steps, eager.valid)
+    torch.testing.assert_close(replayed.state, eager.state, rtol=0, atol=0)
+
+
+def test_zero_2_takes_each_buckets_gradients_before_the_next_are_found(two_ranks):
+    assert two_ranks["order_of_gradients", "2"] == [2, "2", 1, "1", 0, "0"]
+
+
 def test_nothing_holds_on_to_the_weights_that_zero_3_has_released(two_ranks):
     assert two_ranks["layers_left_gathered", "2"] == 4
     assert two_ranks["layers_left_gathered", "3"] == 0
@@ -152,6 +167,15 @@ def test_on_one_gpu_bf16_is_as_accurate_as_on_the_default_engine():
     results, exact = run(1, tasks, "nccl"), one_process(*ON_GPU, *FP32)
     for zero in ZERO:
         assert_as_accurate(results["train", zero], results["train", "default"], exact)
+
+
+@pytest.mark.gpu
+def test_on_one_gpu_cuda_graphs_give_the_bits_of_eager_passes():
+    base = *BASE, *ON_GPU, *BF16, *ZERO["2"], "model.pattern=MM"
+    cases = {on: (f"train.cuda_graphs={on}",) for on in (False, True)}
+    eager, replayed = run(1, tasks_of(jobs.train, base, cases, "cuda"), "nccl").values()
+    assert (replayed.steps, replayed.valid) == (eager.steps, eager.valid)
+    torch.testing.assert_close(replayed.state, eager.state, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -18,6 +18,7 @@ from mamba2_megatron.optim.adamw import import_fused_adam
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training.engine import TorchEngine
 from mamba2_megatron.training.libraries import import_deepspeed
+from tests.training.cpu_graphs import CpuGraphs
 
 ROWS, LR = 12, 1e-3
 
@@ -43,7 +44,7 @@ def batch(config, seed, rows=ROWS):
     return Batch(tokens[mine], documents[mine] if config.data.reset_at_documents else None)
 
 
-def build(overrides, device):
+def build(overrides, device, graphs=None):
     config = load_config([f"train.global_batch={ROWS}", *overrides])
     config, device = config.for_ranks(rank_and_size()[1]), torch.device(device)
     if config.parallel.engine == "torch":
@@ -53,7 +54,7 @@ def build(overrides, device):
         from mamba2_megatron.training.zero.engine import ZeroEngine
 
         with _thresholds_scaled_down():
-            engine = ZeroEngine(config, device)
+            engine = ZeroEngine(config, device, graphs)
     engine.draw(0)
     return engine, config
 
@@ -92,13 +93,19 @@ def outcome(result):
     return result.loss, result.grad_norm, result.skipped
 
 
-def train(overrides, device="cpu"):
+def train(overrides, device="cpu", graphs=None):
     """Three steps, with validation between them on rows that do not fill every rank."""
-    engine, config = build(overrides, device)
+    engine, config = build(overrides, device, graphs)
     steps = [engine.step(batch(config, seed), LR) for seed in (0, 1)]
     valid = [engine.total_loss(batch(config, 99, rows)) for rows in (1, 7)]
     steps.append(engine.step(batch(config, 2), LR))
     return SimpleNamespace(steps=list(map(outcome, steps)), valid=valid, state=state(engine))
+
+
+def replay(overrides):
+    """The same through imitated CUDA graphs, and how often they were recorded."""
+    graphs = CpuGraphs()
+    return train(overrides, graphs=graphs), graphs.recordings
 
 
 def recover(overrides, folder, device="cpu"):
@@ -138,7 +145,8 @@ def _bad_gradient(engine):
     def spoil(gradient):
         gradient[0, 0] += next(values, 0)
 
-    return engine.model.model.layers[1].mixer.out_proj.weight.register_hook(spoil)
+    by_name = {parts[0].name: parameter for parameter, parts in engine.model.parts.items()}
+    return by_name["layers.1.mixer.out_proj.weight"].register_hook(spoil)
 
 
 def _bad_loss(engine):
@@ -151,7 +159,7 @@ def dt_bias_after_a_small_update(overrides):
     engine.load(lambda p: p.initial(0).fill_(-5) if "dt_bias" in p.name else p.initial(0))
     engine.step(batch(config, 0), 1e-4)
     engine.total_loss(batch(config, 1))
-    return engine.model.model.layers[0].mixer.dt_bias.clone()
+    return engine.model.model.layers[0].mixer.dt_bias.detach().clone()
 
 
 def layers_left_gathered(overrides):
@@ -171,6 +179,19 @@ def layers_left_gathered(overrides):
     engine.model.model.norm_f.register_forward_pre_hook(count)
     engine.step(batch(config, 0), LR)
     return alive[0]  # in later micro-batches, DeepSpeed keeps some for the backward pass
+
+
+def order_of_gradients(overrides):
+    """In one micro-batch: each layer's backward pass as N, and DeepSpeed's receipt as "N"."""
+    engine, config = build([*overrides, "train.micro_batch=6"], "cpu")
+    events = []
+    by_name = {parts[0].name: parameter for parameter, parts in engine.model.parts.items()}
+    for index, layer in enumerate(engine.model.model.layers):
+        layer.mixer.out_proj.weight.register_hook(lambda _, n=index: events.append(n))
+        given = by_name[f"layers.{index}.mixer.out_proj.weight"]
+        given.register_hook(lambda _, n=index: events.append(str(n)))
+    engine.step(batch(config, 0), LR)
+    return events
 
 
 def run_all(tasks):

@@ -21,6 +21,8 @@ from mamba2_megatron.optim.groups import assign_groups
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.drawing import Drawing
 from mamba2_megatron.parallel.param_spec import ParamSpec
+from mamba2_megatron.parallel.transfer import start_reading
+from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend, SegmentedCudaGraph
 from mamba2_megatron.training.engine import StepResult
 from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
 from mamba2_megatron.training.statistics import LayerStatistics
@@ -28,6 +30,7 @@ from mamba2_megatron.training.step import DTYPES
 from mamba2_megatron.training.zero.masters import Masters
 from mamba2_megatron.training.zero.model import ZeroModel
 from mamba2_megatron.training.zero.optimizer import PartitionOptimizer
+from mamba2_megatron.training.zero.staged import StagedModel
 
 
 def deepspeed_settings(config: Config, device: torch.device) -> dict[str, Any]:
@@ -54,9 +57,15 @@ def deepspeed_settings(config: Config, device: torch.device) -> dict[str, Any]:
 
 
 class ZeroEngine:
-    """Every rank is data-parallel. It needs a process group, even of one rank."""
+    """Every rank is data-parallel. It needs a process group, even of one rank.
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    Args:
+        graph_backend: replay the passes of ZeRO 1 and 2 through this, on any device.
+    """
+
+    def __init__(
+        self, config: Config, device: torch.device, graph_backend: GraphBackend | None = None
+    ) -> None:
         assert config.train.micro_batch
         self._device, self._micro_batch = device, config.train.micro_batch
         settings, dtype = deepspeed_settings(config, device), DTYPES[config.train.precision]
@@ -74,7 +83,8 @@ class ZeroEngine:
         z_loss = config.train.z_loss
         self._statistics = LayerStatistics(language_model, device, has_z_loss=z_loss > 0)
         by_name = assign_groups(language_model.param_specs, config.optim)
-        self.model = ZeroModel(language_model, by_name, allocate, z_loss)
+        kind = ZeroModel if config.parallel.zero == 3 else StagedModel
+        self.model = kind(language_model, by_name, allocate, self._statistics, z_loss)
         groups = {p: by_name[parts[0].name] for p, parts in self.model.parts.items()}
         self._optimizer = PartitionOptimizer(groups)
         with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
@@ -83,6 +93,14 @@ class ZeroEngine:
             )
         self._optimizer.allocate_state(self._engine.optimizer)
         self._masters = Masters(self.model, groups, self._engine)
+        if isinstance(self.model, StagedModel):
+            train = config.train
+            has_graphs = train.cuda_graphs and (graph_backend is not None or device.type == "cuda")
+            self.model.cut(
+                settings["zero_optimization"]["reduce_bucket_size"],
+                SegmentedCudaGraph(graph_backend or CudaGraphs()),
+                lambda packed: has_graphs and config.model.can_replay(train.precision, packed),
+            )
 
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self._masters.load(whole)
@@ -111,22 +129,24 @@ class ZeroEngine:
             engine.set_gradient_accumulation_boundary(micro_batch is micro_batches[-1])
             # `backward` must get a tensor derived from the output. Given the output itself,
             # DeepSpeed's hook on it would divide the gradient by the number of micro-batches.
-            objective, cross_entropy = engine(micro_batch, self._statistics)
-            engine.backward(objective, scale_wrt_gas=False)
+            with torch.autograd.set_multithreading_enabled(False):  # which only costs time here
+                objective, cross_entropy = engine(micro_batch)
+                engine.backward(objective, scale_wrt_gas=False)
             total += cross_entropy.detach()
         self._statistics.finish(own_tokens, dist.get_world_size())
         dist.all_reduce(total)
-        mean_loss = total.item() / dist.get_world_size()
+        # Read only when it is needed, so that DeepSpeed queues its checks while the GPU is busy.
+        read_loss = start_reading(total[None] / dist.get_world_size())
 
         # DeepSpeed skips the update if the gradient is not finite, but does not look at the loss.
         optimizer.lr = lr
-        optimizer.skip = not math.isfinite(mean_loss)
+        optimizer.should_skip = lambda: not math.isfinite(read_loss()[0])
         engine.step()
         grad_norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
-        skipped = optimizer.skip or not engine.was_step_applied()
+        skipped = optimizer.should_skip() or not engine.was_step_applied()
         optimizer.updates += not skipped
         self._masters.refresh_exact()
-        return StepResult(mean_loss, grad_norm, skipped, self._statistics.as_floats())
+        return StepResult(read_loss()[0], grad_norm, skipped, self._statistics.as_floats())
 
     @torch.no_grad()
     def total_loss(self, batch: Batch) -> float:
@@ -137,7 +157,7 @@ class ZeroEngine:
             tokens, documents, 1 / (tokens.shape[1] - 1), self._micro_batch, self._device
         )
         for micro_batch in micro_batches:
-            engine(micro_batch, self._statistics)
+            engine(micro_batch)
         total = losses[:rows].sum(dtype=torch.float64)
         dist.all_reduce(total)
         return total.item()

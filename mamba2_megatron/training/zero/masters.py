@@ -63,7 +63,8 @@ class Masters:
         self.refresh_exact()
 
     def refresh_exact(self) -> None:
-        self._model.exact = {flat: _get(flat) for flat in self._model.flats}
+        for flat, values in self._model.exact.items():
+            values.copy_(_get(flat))
 
     def _named(
         self, parameter: nn.Parameter, values: Tensor, key: str | None = None

@@ -37,7 +37,7 @@ class ZeroModel(nn.Module):
 
     Attributes:
         parts: the stored parts that lie in each parameter, in order.
-        exact: the fp32 values of each flat parameter.
+        exact: the fp32 values of each flat parameter, at a fixed address.
     """
 
     def __init__(
@@ -45,11 +45,14 @@ class ZeroModel(nn.Module):
         model: LanguageModel,
         groups: Mapping[str, OptimizerGroup],
         allocate: Callable[..., nn.Parameter],
+        statistics: LayerStatistics,
         z_loss: float,
     ) -> None:
         super().__init__()
         self.model = model
+        self._statistics = statistics
         self._z_loss = z_loss
+        self._matrices: dict[str, nn.Parameter] = {}
         self.parts: dict[nn.Parameter, list[ParamSpec]] = {}
         self.exact: dict[nn.Parameter, Tensor] = {}
         small: dict[OptimizerGroup, dict[str, tuple[int, ...]]] = {}  # shapes by name
@@ -67,7 +70,7 @@ class ZeroModel(nn.Module):
                     "them as one. Use parallel.engine=torch."
                 )
             if parts[0].dtype == "compute":
-                matrix = allocate(*shape)
+                matrix = self._matrices[name] = allocate(*shape)
                 self.parts[matrix] = parts
                 self._replace(name, matrix)
             else:
@@ -77,30 +80,31 @@ class ZeroModel(nn.Module):
         self._small_shapes = list(small.values())
         self.flats = nn.ParameterList()
         for shapes in self._small_shapes:
-            self.flats.append(allocate(sum(map(math.prod, shapes.values()))))
-            self.parts[self.flats[-1]] = [part for name in shapes for part in stacked[name]]
+            size = sum(map(math.prod, shapes.values()))
+            flat = allocate(size)
+            self.flats.append(flat)
+            self.parts[flat] = [part for name in shapes for part in stacked[name]]
+            self.exact[flat] = flat.new_zeros(size, dtype=torch.float32)
 
         # ZeRO 3 gathers a module's weights when it is called, and ours read their children's.
         deepspeed.utils.set_z3_leaf_modules(model, [Block])
         for parameter in (model.embedding.weight, model.head_weight, *self.flats):
             deepspeed.zero.register_external_parameter(self, parameter)
 
-    def forward(self, batch: MicroBatch, statistics: LayerStatistics) -> Tensor:
+    def forward(self, batch: MicroBatch) -> Tensor:
         """Return (2,): what to minimise, and the cross-entropy.
 
         Validation instead leaves each row's cross-entropy in `batch.losses`.
         """
-        model = self.model
+        model, statistics = self.model, self._statistics
         for flat, shapes in zip(self.flats, self._small_shapes, strict=True):
             values = self.exact[flat] + (flat - flat.detach())  # adds a gradient's path, and zero
             for name, view in views(values, shapes).items():
                 self._replace(name, view)
 
-        hidden = model.run_layers(model.embed(batch.inputs), batch.context)
         if not torch.is_grad_enabled():
-            found = model.token_losses(model.head_input(hidden), batch.targets, batch.weights)
-            torch.sum(found.losses, dim=1, out=batch.losses)
-            return batch.losses.sum()
+            return self._validate(batch)
+        hidden = model.run_layers(model.embed(batch.inputs), batch.context)
         loss, cross_entropy, z_loss = model.cross_entropy(
             hidden, batch.targets, batch.weights, self._z_loss
         )
@@ -109,6 +113,13 @@ class ZeroModel(nn.Module):
         aux_loss = model.aux_loss(hidden, batch.weights)
         statistics.add(aux_loss, hidden.statistics)
         return torch.stack([loss if aux_loss is None else loss + aux_loss, cross_entropy])
+
+    def _validate(self, batch: MicroBatch) -> Tensor:
+        model = self.model
+        hidden = model.run_layers(model.embed(batch.inputs), batch.context)
+        found = model.token_losses(model.head_input(hidden), batch.targets, batch.weights)
+        torch.sum(found.losses, dim=1, out=batch.losses)
+        return batch.losses.sum()
 
     def _replace(self, name: str, value: Tensor | None) -> None:
         path, _, attribute = name.rpartition(".")

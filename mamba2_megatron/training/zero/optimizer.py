@@ -1,6 +1,6 @@
 """The optimizer that DeepSpeed calls on this rank's flat fp32 partitions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class PartitionOptimizer(torch.optim.Optimizer):
         defaults = {"lr": 0.0, "betas": (0.0, 0.0)}
         super().__init__([{"params": members[g], "group": g} for g in in_order], defaults)
         self.lr = 0.0
-        self.skip = False
+        self.should_skip: Callable[[], bool] = lambda: False
         self.updates = 0
 
     def allocate_state(self, zero: Any) -> None:
@@ -41,7 +41,7 @@ class PartitionOptimizer(torch.optim.Optimizer):
             self.state[flat] = group["group"].kind.new_state(flat)
 
     def step(self) -> None:  # type: ignore[override]
-        for param_group in [] if self.skip else self.param_groups:
+        for param_group in [] if self.should_skip() else self.param_groups:
             group = param_group["group"]
             for flat in param_group["params"]:
                 if flat.numel():
