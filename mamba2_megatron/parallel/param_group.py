@@ -116,6 +116,11 @@ class ParamGroup(nn.Module):
         return [linear.weight for linear in self._linears if linear.compute.fp8]
 
     @property
+    def size(self) -> int:
+        """Of the working copies, in elements."""
+        return sum(copy.numel() for copy, _ in self.copies)
+
+    @property
     def shapes(self) -> tuple[object, ...]:
         return tuple((copy.shape, *rows) for copy, rows in self.copies)
 
@@ -164,4 +169,5 @@ class ParamGroup(nn.Module):
 
 def zero_gradients(groups: list[ParamGroup]) -> None:
     """In one call, since the GPU may be waiting for it."""
-    torch._foreach_zero_([gradient for group in groups for gradient in group.copy_gradients])
+    if gradients := [gradient for group in groups for gradient in group.copy_gradients]:
+        torch._foreach_zero_(gradients)

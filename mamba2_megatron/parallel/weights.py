@@ -23,6 +23,7 @@ class Weights:
         layers: the stored parts of each layer that this rank runs, by its index.
         others: its parts outside the layers.
         tied: the name of a part that the first and the last pipeline rank both hold.
+        untied_head: the name of a part that only the loss uses.
     """
 
     keep_gathered = True  # every layer has working copies of its own
@@ -36,6 +37,7 @@ class Weights:
         mesh: Mesh,
         dtype: torch.dtype,
         device: torch.device,
+        untied_head: str | None = None,
     ) -> None:
         self.mesh = mesh
         self.device = device
@@ -54,8 +56,9 @@ class Weights:
         small = [part for part in every if part.dtype == "fp32"]
         self.small = ParamGroup(model, small, torch.float32, device, mesh.tp, mesh.fsdp)
         self.layers = {index: matrices(parts) for index, parts in layers.items()}
-        ends = [group for part in others for group in matrices([part])]
-        self.whole_step = [self.small, *ends]  # needed by every micro-batch, on any layout
+        ends = {part.name: group for part in others for group in matrices([part])}
+        self.untied_head = None if untied_head is None else ends.get(untied_head)
+        self.whole_step = [self.small, *ends.values()]  # needed by every micro-batch, on any layout
         self.groups = [*self.whole_step, *chain.from_iterable(self.layers.values())]
 
         self._allocate_masters()

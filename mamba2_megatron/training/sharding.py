@@ -42,32 +42,37 @@ def allocate_weights(
     tied = model.head_name if model.config.tie_embeddings else None
     if mesh.fsdp is None:
         return Weights(model, layers, others, tied, mesh, dtype, device)
-    weights = ShardedWeights(model, layers, others, tied, mesh, dtype, device)
-    for stage in own_stages:
-        for index in stage_layers[stage]:
-            _gather_around(blocks[index], index, stage_layers[stage], weights, run_eagerly)
+    untied_head = None if tied else model.head_name
+    weights = ShardedWeights(model, layers, others, tied, mesh, dtype, device, untied_head)
+    for run in weights.buckets:
+        _gather_around(blocks[run[0]], blocks[run[-1]], run, weights, run_eagerly)
+    if layers and weights.untied_head is not None:
+
+        def before_head(*_: object) -> None:
+            run_eagerly(weights.before_head)
+
+        blocks[max(layers)].register_forward_hook(before_head)
     return weights
 
 
 def _gather_around(
-    block: Block, index: int, stage: range, weights: ShardedWeights, run_eagerly: RunEagerly
+    first: Block, last: Block, run: range, weights: ShardedWeights, run_eagerly: RunEagerly
 ) -> None:
     """As FSDP's own hooks would, but outside the CUDA graphs."""
-    following, preceding = (i if i in stage else None for i in (index + 1, index - 1))
 
     def before_forward(*_: object) -> None:
-        run_eagerly(partial(weights.before_forward, index, following))
+        run_eagerly(partial(weights.before_forward, run))
 
     def before_backward(_: object) -> None:
-        run_eagerly(partial(weights.before_backward, index, preceding))
+        run_eagerly(partial(weights.before_backward, run))
 
     def after_forward(_block: Block, _inputs: object, output: Hidden) -> None:
         outputs = [t for t in (output.update, output.aux_loss) if t is not None and t.requires_grad]
         if outputs:
             register_multi_grad_hook(outputs, before_backward, mode="any")
 
-    block.register_forward_pre_hook(before_forward)
-    block.register_forward_hook(after_forward)
+    first.register_forward_pre_hook(before_forward)
+    last.register_forward_hook(after_forward)
 
 
 def _check_memory(parts: list[ParamSpec], mesh: Mesh, device: torch.device) -> None:

@@ -60,6 +60,19 @@ def test_a_layout_on_nccl_is_as_accurate_as_one_process(on_nccl, exact, layout):
     assert_as_accurate(MODEL, on_nccl(train, layout), on_nccl(train, "dp=1")[0], exact)
 
 
+def train_deep(run):
+    """With several layers to a bucket, and an LM head of its own."""
+    return train(replace(run, model=replace(run.model, tie_embeddings=False), steps=3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["dp=2", "dp=4 shard_within=2", "dp=2 keep_gathered=0"])
+def test_buckets_on_nccl_are_as_accurate_as_one_process(on_nccl, layout):
+    deep = replace(MODEL, pattern="M-" * 6, tie_embeddings=False)
+    found, (alone,) = (on_nccl(train_deep, each, deep.pattern) for each in (layout, "dp=1"))
+    assert_as_accurate(deep, found, alone, train_deep(replace(RUN, model=deep, precision="fp32")))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[-2]])
 def test_the_same_on_gloo(ranks, exact, layout):

@@ -108,13 +108,13 @@ def test_nothing_crosses_a_document_boundary_between_ranks(ranks, first):
     assert (before != after).any(-1)[0].tolist() == [True] * first + [False] * (64 - first)
 
 
-LAYERS, WHOLE_STEP = 4, 2  # bundles: one a layer, then the small weights and the embedding
+LAYERS, WHOLE_STEP = 4, 2  # buckets: one a layer, then the small weights and the embedding
 
 
 @pytest.mark.parametrize("micro_batch", [4, 1])
 def test_kept_weights_are_gathered_and_reduced_once_a_step(ranks, micro_batch):
     seen = kinds(ranks.run(2, train, Run(micro_batch=micro_batch).on("dp=2"))[0]["launches"])
-    assert seen.count("allgather") == seen.count("reduce_scatter") == LAYERS + WHOLE_STEP
+    assert seen.count("allgather") == seen.count("reduce_scatter") == LAYERS + 1  # and the small
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_a_pipeline_too_gathers_and_reduces_once_a_step(ranks):
     run = Run(micro_batch=1).on("dp=2 pp=2 interleave=2")
     for report in ranks.run(4, train, run):
         seen = kinds(report["launches"])
-        assert seen.count("allgather") == seen.count("reduce_scatter") == LAYERS / 2 + WHOLE_STEP
+        assert seen.count("allgather") == seen.count("reduce_scatter") == LAYERS / 2 + 1
 
 
 @pytest.mark.slow
