@@ -6,7 +6,7 @@ The shapes come from the model itself, built on the meta device with one layer o
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import compress
 
 import torch
@@ -17,9 +17,22 @@ from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import param_specs, stage_layers
 from mamba2_megatron.optim.costs import WholeTensorCosts, optimizer_costs, whole_tensor_costs
 from mamba2_megatron.optim.dealing import Grid
+from mamba2_megatron.parallel.bucket_sizes import cut_into_buckets
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.param_spec import ParamSpec, by_parameter, padded_shape
 from mamba2_megatron.parallel.tensor import TensorParallel
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Weights that FSDP gathers and reduces together."""
+
+    size: int = 0  # of the working copies, in elements
+    shard: int = 0
+    parts: int = 0  # stored tensors
+
+    def __add__(self, other: "Bucket") -> "Bucket":
+        return Bucket(self.size + other.size, self.shard + other.shard, self.parts + other.parts)
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,11 @@ class LayerWeights:
     def size(self) -> int:
         return sum(map(math.prod, self.matrices))
 
+    @cached_property
+    def bucket(self) -> Bucket:
+        """Of its matrices alone."""
+        return Bucket(self.size, self.matrix_shard, self.matrix_parts)
+
 
 @dataclass(frozen=True)
 class _WithoutProcesses(TensorParallel):
@@ -53,7 +71,7 @@ class Layers:
 
     def __init__(self, config: Config) -> None:
         self._model = config.model
-        self._seq_len = config.data.seq_len
+        self._runs = cache(partial(stage_layers, config.model, config.data.seq_len))
         self.by_letter = config.model.kinds
         # Layers that an FP8 run leaves in bf16 cost otherwise, so they count as another kind.
         fp8, pattern = config.train.precision == "fp8", config.model.pattern
@@ -71,20 +89,28 @@ class Layers:
         self.optimizer = optimizer_costs(self._specs, config.optim)
         self.whole_tensors = cache(self._whole_tensors)
         self.stages, self.weights = cache(self._stages), cache(self._weights)
+        self.buckets = cache(self._buckets)
         self._parts = cache(self._parts_by_kind)
 
     def _stages(self, count: int) -> list[Counter[str]]:
         """How many layers of each kind each pipeline stage has."""
-        runs = stage_layers(self._model, self._seq_len, count)
+        runs = self._runs(count)
         stages = [Counter(self.pattern[run.start : run.stop]) for run in runs]
         stages[0][EMBEDDING] = stages[-1][HEAD] = 1
         return stages
+
+    def _buckets(self, stage: int, stages: int, tp: int, sp: bool, shards: int) -> list[Bucket]:
+        """Those of one pipeline stage, when the weights are kept gathered."""
+        weights = self.weights(tp, sp, shards)
+        own = {i: weights[self.pattern[i]] for i in self._runs(stages)[stage]}
+        runs = cut_into_buckets({index: layer.size for index, layer in own.items()}, shards)
+        return [sum((own[index].bucket for index in run), Bucket()) for run in runs]
 
     def _whole_tensors(self, rank: int, pp: int, interleave: int, grid: Grid) -> WholeTensorCosts:
         """The optimizer's work on one pipeline rank, if it needs whole tensors."""
         if self._optim.kind().elementwise:
             return WholeTensorCosts(0.0, 0, [])
-        stages = stage_layers(self._model, self._seq_len, pp * interleave)[rank::pp]
+        stages = self._runs(pp * interleave)[rank::pp]
         prefixes = tuple(f"layers.{index}." for stage in stages for index in stage)
         if rank == 0 or (rank == pp - 1 and self._model.tie_embeddings):
             prefixes += ("embedding.",)

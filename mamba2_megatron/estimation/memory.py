@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
@@ -90,7 +90,11 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     fragmented = work.uses_fsdp and work.replays
     slack = hardware.FRAGMENTED_SLACK if fragmented else hardware.ALLOCATOR_SLACK
     idle = closing.reduced - peak.reduced + int(slack * sum(tensors))
-    idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)
+    outside_graphs = _validation(work, by_kind) if work.replays else 0
+    if fragmented:  # a bucket as it arrived and as FSDP unpacks it, the next, and a reduction
+        largest = max(bucket.size for bucket in chain(*rank.buckets))
+        outside_graphs = max(outside_graphs, (3 * work.itemsize + FP32) * largest)
+    idle += max(closing.buffers, outside_graphs)
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
     # An optimizer that needs whole tensors has one more, across tp and the shards.
     across_both = bool(rank.whole_tensors.transfers) and min(work.layout.tp, work.shards) > 1
@@ -105,20 +109,23 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
 def _moments(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> list[_Moment]:
     """As a backward pass begins, as it ends, and as the step closes. Any can be the fullest."""
     held, per_reduced = rank.held, FP32 if work.uses_fsdp else 0
-    leaving = per_reduced * held.largest_block  # FSDP keeps the last reduction's input
+    outer, layers, head = (max((b.size for b in some), default=0) for some in rank.buckets)
+    leaving = per_reduced * layers  # FSDP keeps the last reduction's input
     of_blocks = per_reduced * held.block_shard
     of_earlier_passes = 0 if work.keep_gathered or work.micro_batches == 1 else of_blocks
 
     saved = _most_saved(work, rank, by_kind)
     scratch = max((by_kind[kind].scratch for kind in rank.blocks), default=0)
+    scratch += max(leaving, per_reduced * head)
+    if not work.keep_gathered:  # the next layer is arriving
+        scratch += work.itemsize * layers
     if HEAD in rank.layers:  # what it saves is gone before a layer's backward pass begins
-        scratch = max(by_kind[HEAD].scratch, scratch - by_kind[HEAD].saved)
-    if not work.keep_gathered:  # and the next layer is arriving
-        scratch += leaving + work.itemsize * held.largest_block
+        beside_the_loss = 0 if work.keep_gathered or work.micro_batches == 1 else leaving
+        scratch = max(by_kind[HEAD].scratch + beside_the_loss, scratch - by_kind[HEAD].saved)
 
     others_saved = saved - _saved(work, rank.stages[0], by_kind)
     embedding = by_kind[EMBEDDING].scratch if EMBEDDING in rank.layers else 0
-    closing = max(per_reduced * held.largest_end, rank.whole_tensors.scratch_bytes)
+    closing = max(per_reduced * outer, rank.whole_tensors.scratch_bytes)
     return [
         _Moment(saved, scratch, of_earlier_passes),
         _Moment(

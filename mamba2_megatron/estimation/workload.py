@@ -2,15 +2,24 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.estimation import EMBEDDING, ENDS, HEAD
 from mamba2_megatron.estimation.hardware import Cluster
-from mamba2_megatron.estimation.layers import Layers
+from mamba2_megatron.estimation.layers import Bucket, Layers
 from mamba2_megatron.model.cost import FP32, LayerCost, LocalShape
 from mamba2_megatron.optim.costs import WholeTensorCosts
 from mamba2_megatron.optim.dealing import Grid
+
+
+class Buckets(NamedTuple):
+    """A rank's matrices, as `ShardedWeights` divides them. The small weights are one more."""
+
+    outer: list[Bucket]  # gathered as the step opens, and reduced as it ends
+    layers: list[Bucket]  # if kept gathered, without the first, which is among the outer ones
+    head: list[Bucket]  # if its transfers, one of each a step, can hide behind layers
 
 
 class Held(NamedTuple):
@@ -39,6 +48,7 @@ class Rank:
     ends: list[str]  # the ends whose matrices it holds. A tied matrix counts once
     residuals_sent: int  # for each micro-batch, forward and backward. It receives as many
     held: Held
+    buckets: Buckets
     whole_tensors: WholeTensorCosts  # of an optimizer that needs them
 
     @property
@@ -143,7 +153,21 @@ class Workload:
         sent = 2 * len(stages) - (EMBEDDING in layers) - (HEAD in layers)
         grid = Grid(self.replicas, self.shards, self.layout.tp)
         whole_tensors = self.layers.whole_tensors(index, pp, self.layout.interleave, grid)
-        return Rank(index, stages, layers, ends, sent, self._held(layers, ends), whole_tensors)
+        held, buckets = self._held(layers, ends), self._buckets(index, layers, ends)
+        return Rank(index, stages, layers, ends, sent, held, buckets, whole_tensors)
+
+    def _buckets(self, index: int, layers: Counter[str], ends: list[str]) -> Buckets:
+        blocks = [self.weights[kind].bucket for kind in layers.elements() if kind not in ENDS]
+        outer = [self.weights[end].bucket for end in ends]
+        head = [outer.pop()] if blocks and HEAD in ends and not self.model.tie_embeddings else []
+        if not (blocks and self.keep_gathered):
+            return Buckets(outer, blocks, head)
+        layout, stages = self.layout, self.layout.pp * self.layout.interleave
+        first, *rest = chain.from_iterable(
+            self.layers.buckets(stage, stages, layout.tp, self.sp, self.shards)
+            for stage in range(index, stages, layout.pp)
+        )
+        return Buckets([sum(outer, first)], rest, head)
 
     def _held(self, layers: Counter[str], ends: list[str]) -> Held:
         every = [(self.weights[kind], n) for kind, n in layers.items()]

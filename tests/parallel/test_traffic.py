@@ -76,7 +76,7 @@ def attention_shapes(run):
     step = run.build()
     with mock.patch.object(attention, "attend", wraps=attention.attend) as attend:
         step.total_loss(*(t[:1] for t in run.batch(0)))
-    q, k, _, context = attend.call_args.args
+    q, k, _, context, *_ = attend.call_args.args
     return q.shape[2], k.shape[2], context.documents.lengths
 
 
