@@ -63,7 +63,7 @@ class _FusedAttention(torch.autograd.Function):
     """Saves what torch's cuDNN and FlashAttention ops do. Tensors are (..., T, heads, P)."""
 
     @staticmethod
-    def forward(ctx, q, k, v):
+    def forward(ctx, q, k, v, _scale):
         y = q.new_empty(q.shape)
         ctx.save_for_backward(q, k, v, y, torch.empty(q.shape[:-1]))
         return y
@@ -72,7 +72,7 @@ class _FusedAttention(torch.autograd.Function):
     def backward(ctx, dy):
         q, k, v, *_ = ctx.saved_tensors
         _sum_for_dq = torch.empty(q.shape)
-        return tuple(t.new_empty(t.shape) for t in (q, k, v))
+        return *(t.new_empty(t.shape) for t in (q, k, v)), None
 
 
 def _flash_forward(q, k, v, **_):
