@@ -114,7 +114,7 @@ LAYERS, WHOLE_STEP = 4, 2  # buckets: one a layer, then the small weights and th
 @pytest.mark.parametrize("micro_batch", [4, 1])
 def test_kept_weights_are_gathered_and_reduced_once_a_step(ranks, micro_batch):
     seen = kinds(ranks.run(2, train, Run(micro_batch=micro_batch).on("dp=2"))[0]["launches"])
-    assert seen.count("allgather") == seen.count("reduce_scatter") == 4  # M, * and -, M, and the small
+    assert seen.count("allgather") == seen.count("reduce_scatter") == 4  # M, *-, M and the small
 
 
 @pytest.mark.slow
