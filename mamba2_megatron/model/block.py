@@ -1,6 +1,6 @@
 """One layer of the pattern: a norm, then a mixer, around the fp32 residual."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,8 +16,11 @@ from mamba2_megatron.model import init
 from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.model.mixer import Mixer, MixerOutput
 from mamba2_megatron.model.sequence import SequenceContext
+from mamba2_megatron.parallel.chunks import ChunkedInput, ChunkedOutput, join
 from mamba2_megatron.parallel.compute import ComputeConfig
+from mamba2_megatron.parallel.linear import RowParallelLinear
 from mamba2_megatron.parallel.param_spec import Role, by_parameter, local_shape
+from mamba2_megatron.parallel.tensor import nodes_past_collective
 
 
 class Hidden(NamedTuple):
@@ -31,6 +34,24 @@ class Hidden(NamedTuple):
 
     def summed(self) -> Tensor:
         return self.residual if self.update is None else self.residual + self.update
+
+    def whole(self) -> "Hidden":
+        return self
+
+
+class ChunkedHidden(NamedTuple):
+    """A `Hidden` whose update is still being computed and sent, a chunk of tokens at a time."""
+
+    residual: Tensor | Sequence[Tensor]  # whole, or as one piece for each chunk
+    update: ChunkedOutput
+    aux_loss: Tensor | None
+    statistics: Mapping[str, Tensor] | None
+
+    def whole(self) -> Hidden:
+        residual = self.residual
+        if not isinstance(residual, Tensor):
+            residual = join(residual, self.update.rows)
+        return Hidden(residual, self.update.whole(), None, self.aux_loss, self.statistics)
 
 
 class AddNorm(nn.Module):
@@ -87,9 +108,41 @@ class Block(nn.Module):
         # The mixer's input takes the dtype of this weight.
         matrices = (part.parameter for part in self.param_specs if part.dtype == "compute")
         self._consumer = next(matrices, "norm.weight").split(".")
+        # A recomputed layer must start from one whole tensor.
+        can_chunk = compute.tp.sequence and compute.tp.chunks > 1 and compute.recompute != "full"
+        self._takes_chunks = can_chunk and self.mixer.takes_chunks
+        for module in self.mixer.children():
+            if isinstance(module, RowParallelLinear):
+                module.returns_chunks = self._takes_chunks
 
-    def forward(self, context: SequenceContext, *fields: Any) -> Hidden:
+    def receive(self, hidden: Hidden | ChunkedHidden) -> Sequence[Any]:
+        """The fields for `forward`.
+
+        This launches the last matmul of the layer before, so it must come ahead of the hooks that
+        gather this layer's weights, perhaps into the same memory.
+        """
+        if not (self._takes_chunks and isinstance(hidden, ChunkedHidden)):
+            return hidden.whole()
+        update, before = hidden.update, hidden.residual
+        lengths = [piece.shape[1] for piece in update.pieces]
+        if isinstance(before, Tensor):
+            before = before.flatten(0, 1)[None].split(lengths, dim=1)
+        after: list[Tensor] = []
+
+        def normalise(chunk: int) -> Tensor:
+            u, residual = self._normalise(Hidden(before[chunk], update.take(chunk)), None)
+            after.append(residual)
+            return u
+
+        u = ChunkedInput(self.compute.tp, update.rows, lengths, normalise)
+        u.follow(update.reduction)
+        return u, after, hidden.aux_loss, hidden.statistics
+
+    def forward(self, context: SequenceContext, *fields: Any) -> Hidden | ChunkedHidden:
         """Takes a `Hidden` unpacked, as torch's backward hooks see only top-level tensors."""
+        if isinstance(fields[0], ChunkedInput):
+            u, pieces, aux_loss, statistics = fields  # the residual's appear as `u` is read
+            return ChunkedHidden(pieces, self.mixer(u, context), aux_loss, statistics)
         hidden = Hidden(*fields)
         if context.decoding is not None and context.decoding.step is not None:
             fused = self.mixer.fused_decode(self.norm, hidden, context.decoding)
@@ -106,17 +159,37 @@ class Block(nn.Module):
             )
         else:
             residual, output = self._mix(hidden, context, input_caster)
+        if isinstance(output, ChunkedOutput):
+            return ChunkedHidden(residual, output, hidden.aux_loss, hidden.statistics)
         output = MixerOutput(output) if isinstance(output, Tensor) else output
         return Hidden(residual, output.update, update_caster, *self._with_extras(hidden, output))
 
+    def on_backward(self, output: Hidden | ChunkedHidden, callback: Callable[[], object]) -> None:
+        """Call it when the later layers have launched all their backward pass, and this one needs
+        its weights. That is after the collective of its update, which their last matmul hides."""
+        update = output.update.pieces[0] if isinstance(output, ChunkedHidden) else output.update
+        uncalled = [callback]
+
+        def call_once(_gradients: object) -> None:
+            if uncalled:
+                self.compute.tp.backlog.launch()
+                uncalled.pop()()
+
+        for t in update, output.aux_loss:
+            for node in [] if t is None else nodes_past_collective(t):
+                node.register_prehook(call_once)
+
     def _mix(
         self, hidden: Hidden, context: SequenceContext, caster: Caster | None
-    ) -> tuple[Tensor, Tensor | MixerOutput]:
+    ) -> tuple[Tensor, Tensor | MixerOutput | ChunkedOutput]:
+        u, residual = self._normalise(hidden, caster)
+        return residual, self.mixer(u, context)
+
+    def _normalise(self, hidden: Hidden, caster: Caster | None) -> tuple[Tensor, Tensor]:
         consumer: Any = self
         for attribute in self._consumer:
             consumer = getattr(consumer, attribute)
-        u, residual = self.norm(hidden, consumer, caster)
-        return residual, self.mixer(u, context)
+        return self.norm(hidden, consumer, caster)
 
     def _with_extras(
         self, hidden: Hidden, output: MixerOutput

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model import init
-from mamba2_megatron.model.block import AddNorm, Block, Hidden
+from mamba2_megatron.model.block import AddNorm, Block, ChunkedHidden, Hidden
 from mamba2_megatron.model.loss import Loss, TokenLosses, linear_cross_entropy, token_losses
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
@@ -117,11 +117,12 @@ class LanguageModel(nn.Module):
         self, residual: Tensor, context: SequenceContext, layers: Iterable[int] | None = None
     ) -> Hidden:
         """The forward loop, over all the layers or some."""
-        hidden = Hidden(residual)
+        hidden: Hidden | ChunkedHidden = Hidden(residual)
         del residual  # so that it is freed once the first layers are done with it
         for index in range(len(self.layers)) if layers is None else layers:
-            hidden = self.layers[index](context, *hidden)
-        return hidden
+            block = cast(Block, self.layers[index])
+            hidden = block(context, *block.receive(hidden))
+        return hidden.whole()
 
     def logits(self, hidden: Hidden) -> Tensor:
         """This tensor-parallel rank's columns."""

@@ -37,10 +37,14 @@ class Mixer(nn.Module):
         param_specs: every parameter and buffer of the mixer and its submodules.
         has_aux_loss: whether it returns one.
         statistic_shapes: of the statistics that it returns, by name.
+        takes_chunks: it only passes `u` to one `ColumnParallelLinear`, and returns what its
+            `RowParallelLinear` does. Under sequence parallelism neither is then a tensor, and
+            their collectives also overlap the neighbouring layers' matmuls.
     """
 
     param_specs: list[ParamSpec]
     has_aux_loss = False
+    takes_chunks = False
     statistic_shapes: Mapping[str, tuple[int, ...]] = {}
 
     def update_state(self, statistics: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch.autograd.graph import register_multi_grad_hook
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.model.block import Block, Hidden
+from mamba2_megatron.model.block import Block, ChunkedHidden, Hidden
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.parallel.fsdp import ShardedWeights
 from mamba2_megatron.parallel.mesh import Mesh
@@ -63,13 +62,11 @@ def _gather_around(
     def before_forward(*_: object) -> None:
         run_eagerly(partial(weights.before_forward, run))
 
-    def before_backward(_: object) -> None:
+    def before_backward() -> None:
         run_eagerly(partial(weights.before_backward, run))
 
-    def after_forward(_block: Block, _inputs: object, output: Hidden) -> None:
-        outputs = [t for t in (output.update, output.aux_loss) if t is not None and t.requires_grad]
-        if outputs:
-            register_multi_grad_hook(outputs, before_backward, mode="any")
+    def after_forward(block: Block, _inputs: object, output: Hidden | ChunkedHidden) -> None:
+        block.on_backward(output, before_backward)
 
     first.register_forward_pre_hook(before_forward)
     last.register_forward_hook(after_forward)

@@ -71,7 +71,7 @@ class Stages:
         if aux_loss is not None:
             roots.append(aux_loss)
             gradients.append(batch.weights.new_ones(()))
-        with self._around_backward():
+        with self._around_backward(), self._model.tp.backlog.open():
             torch.autograd.backward(roots, gradients)
         return None if received is None else received.grad
 

@@ -12,6 +12,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import stage_layers
+from mamba2_megatron.parallel.backlog import Backlog
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.context import ContextParallel
 from mamba2_megatron.parallel.expert import ExpertParallel
@@ -37,7 +38,7 @@ class TrainStep:
     on the CPU: tokens (n, T + 1), and documents (n, T) or None. Only ep waits for the device.
 
     Args:
-        seq_len: used only to balance the pipeline stages.
+        seq_len: used only to balance the pipeline stages, and to choose `parallel.tp_chunks`.
         seed: of the initial weights. With None they are left unset, for the caller to load.
         z_loss: the coefficient of the squared log-normaliser, whose term goes to `statistics`.
         cuda_graphs: replay the passes on a GPU. The bits are the same.
@@ -76,7 +77,10 @@ class TrainStep:
             connect(self.cp.group, device)
         tp = TensorParallel()
         if mesh.tp is not None:
-            tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp, run_eagerly)
+            activations = micro_batch * (seq_len // self.cp.size) * config.d_model
+            chunks = mesh.config.chunks(activations * DTYPES[precision].itemsize)
+            backlog = Backlog(enabled=mesh.config.tp_overlap)
+            tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp, run_eagerly, chunks, backlog)
         ep = None
         if mesh.ep is not None:
             ep = ExpertParallel(mesh.ep.get_group(), run_eagerly, recomputes=recompute == "full")

@@ -39,6 +39,8 @@ def _widths(config: ModelConfig) -> dict[str, int]:
 
 
 class Attention(Mixer):
+    takes_chunks = True
+
     def __init__(self, config: ModelConfig, index: int, compute: ComputeConfig) -> None:
         super().__init__()
         self.index = index

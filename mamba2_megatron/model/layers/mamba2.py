@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,8 @@ class Mamba2(Mixer):
             square root.
         recompute: find SSD's states again for the backward pass, and keep none.
     """
+
+    takes_chunks = True
 
     def __init__(
         self,
@@ -140,8 +143,8 @@ class Mamba2(Mixer):
         if squares is None:
             return self.out_proj(y)
         # The norm's scale is one number a token, so it can wait until after the projection.
-        out, squares = self.out_proj.forward_and_sum(y, squares)
-        return divide_by_rms(out, squares, self.d_inner, self.norm_eps)
+        divide = partial(divide_by_rms, width=self.d_inner, eps=self.norm_eps)
+        return self.out_proj.forward_and_sum(y, squares, then=divide)
 
     def fused_decode(
         self, norm: AddNorm, hidden: Hidden, decoding: Decoding

@@ -20,6 +20,8 @@ HIDDEN_PARTS = {"swiglu": ("up", "gate"), "relu2": ("up",)}
 
 
 class Mlp(Mixer):
+    takes_chunks = True
+
     def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
         super().__init__()
         self.gated = config.mlp == "swiglu"

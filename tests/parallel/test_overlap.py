@@ -1,0 +1,172 @@
+"""Tensor-parallel collectives run beside matmuls, and that changes neither results nor bytes."""
+
+from collections import Counter
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mamba2_megatron.config.parallel import ParallelConfig
+from mamba2_megatron.model.layers.mlp import Mlp
+from mamba2_megatron.parallel import transfer
+from tests.parallel import traffic
+from tests.parallel.delays import delayed, planted
+from tests.parallel.jobs import HYBRID, Run, assert_as_accurate, assert_same_run, train
+from tests.training.cpu_graphs import CpuGraphs
+from tools.echo_group import as_rank
+
+RUN = Run(replace(HYBRID, pattern="MM*--M"), global_batch=4)
+CHUNKED = "tp=2 sp=1 tp_chunks=4"
+
+
+def train_with_delays(run, bug=None, **options):
+    with delayed(run.device) as (faults, delays), planted(bug):
+        report = train(run, **options)
+    assert delays
+    return report | {"faults": faults}
+
+
+def check(ranks, run, job=train_with_delays):
+    reports = ranks.run(run.world_size, job, run)
+    assert not any(report["faults"] for report in reports)
+    assert_same_run(run.model, reports, train(run.on("dp=1 recompute=none")))
+    assert not traffic.stuck_ranks([report["launches"] for report in reports])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        f"{CHUNKED} micro_batch=1",
+        "tp=2 tp_chunks=3",
+        "tp=2 sp=1 tp_chunks=2 recompute=selective",
+        "tp=2 sp=1 tp_chunks=7 seq_len=6",  # more than there are tokens in a share
+        f"{CHUNKED} dp=2 keep_gathered=0 seq_len=30",  # uneven chunks, which straddle rows
+        f"{CHUNKED} dp=2 keep_gathered=0 recompute=full",
+        f"{CHUNKED} cp=2",
+        f"{CHUNKED} pp=2 interleave=2",
+    ],
+)
+def test_delayed_collectives_leave_the_one_process_run(ranks, layout):
+    check(ranks, RUN.on(layout))
+
+
+def train_with_a_plugin(run):
+    with mock.patch.object(Mlp, "takes_chunks", False):
+        return train_with_delays(run)
+
+
+@pytest.mark.slow
+def test_layers_that_take_chunks_mix_with_those_that_do_not(ranks):
+    run = replace(RUN, model=replace(RUN.model, n_groups=2))
+    check(ranks, run.on(f"{CHUNKED} dp=2 keep_gathered=0"), train_with_a_plugin)
+
+
+@pytest.mark.slow
+def test_the_delays_reveal_a_missing_wait_and_a_buffer_freed_early(ranks):
+    run = RUN.on(CHUNKED)
+    for report in ranks.run(2, train_with_delays, run, "no wait"):
+        assert torch.tensor(report["loss"]).isnan().all()
+    for report in ranks.run(2, train_with_delays, run, "no owner"):
+        assert "freed early" in report["faults"]
+
+
+def plain_and_replayed_with_delays(run):
+    return train(run), train_with_delays(run, graph_backend=CpuGraphs())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp=2 keep_gathered=0", "pp=2 recompute=full"])
+def test_neither_delays_nor_replays_change_a_bit(ranks, layout):
+    run = Run(replace(HYBRID, pattern="MM-"), steps=2, global_batch=4, micro_batch=1, packed=False)
+    for plain, replayed in ranks.run(
+        4, plain_and_replayed_with_delays, run.on(f"{CHUNKED} {layout}")
+    ):
+        assert replayed["replayed"] and not replayed["faults"]
+        for key in "loss", "norm", "gradients", "weights":
+            torch.testing.assert_close(replayed[key], plain[key], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_chunks_in_fp8(ranks):
+    run = Run(replace(HYBRID, pattern="M-M", mlp_width=64), global_batch=4, precision="fp8")
+    reports = ranks.run(2, train_with_delays, run.on(CHUNKED))
+    assert not any(report["faults"] for report in reports)
+    assert_as_accurate(run.model, reports, train(run), train(replace(run, precision="fp32")))
+
+
+class Timeline(TorchDispatchMode):
+    """Of one rank's step: each collective, with the matmuls launched between its start and wait."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.collectives, self.in_flight = [], {}
+        start, wait = transfer._start, transfer._wait
+
+        def started(works, *arguments):
+            start(works, *arguments)
+            self.in_flight[id(works)] = self.collectives[-1]
+
+        def awaited(works):
+            del self.in_flight[id(works)]
+            wait(works)
+
+        with as_rank(0, run.world_size):
+            step = run.build()
+            with self, mock.patch.multiple(transfer, _start=started, _wait=awaited):
+                step.forward_backward(*run.share(0, step.mesh))
+        assert not self.in_flight
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            tensors = [t for t in args if isinstance(t, torch.Tensor)] or args[0]
+            size = max(t.nbytes for t in tensors)
+            self.collectives.append({"kind": op._opname, "bytes": size, "matmuls": 0})
+        elif op._opname in ("mm", "addmm_"):
+            for collective in self.in_flight.values():
+                collective["matmuls"] += 1
+        return op(*args, **(kwargs or {}))
+
+    @property
+    def bytes_by_kind(self):
+        return sum((Counter({c["kind"]: c["bytes"]}) for c in self.collectives), Counter())
+
+    @property
+    def exposed(self):
+        return sum(not collective["matmuls"] for collective in self.collectives)
+
+
+def timeline(pattern, layout):
+    model = replace(HYBRID, pattern=pattern)
+    return Timeline(Run(model, seq_len=16, global_batch=4, micro_batch=4, packed=False).on(layout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "exposed_in_each_layer"),
+    [
+        (CHUNKED, 0),
+        ("tp=2 sp=1", 2),  # too small for chunks, so the forward pass's
+        ("tp=2 tp_chunks=4", 1),  # the last chunk's
+    ],
+)
+def test_which_collectives_have_no_matmul_beside_them(layout, exposed_in_each_layer):
+    short, long = (timeline(pattern, layout) for pattern in ("MM", "M-*MM"))
+    assert long.exposed - short.exposed == 3 * exposed_in_each_layer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tp=2", "tp=2 sp=1", "tp=2 sp=1 recompute=full"])
+def test_overlap_sends_the_same_bytes_and_can_be_turned_off(layout):
+    on, off = (timeline("M*-", f"{layout} {more}") for more in ("tp_chunks=4", "tp_overlap=0"))
+    assert on.bytes_by_kind == off.bytes_by_kind
+    assert off.exposed == len(off.collectives) < len(on.collectives)
+
+
+def test_only_large_micro_batches_are_cut_into_chunks():
+    one_row_of_hybrid_8b = 4096 * 4096 * 2
+    assert ParallelConfig(tp=4).chunks(one_row_of_hybrid_8b) == 4
+    assert ParallelConfig(tp=4).chunks(one_row_of_hybrid_8b // 2) == 1
+    assert ParallelConfig(tp=4, tp_overlap=False).chunks(one_row_of_hybrid_8b) == 1
