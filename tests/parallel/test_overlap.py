@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.model.layers.mlp import Mlp
-from mamba2_megatron.parallel import transfer
 from tests.parallel import traffic
 from tests.parallel.delays import delayed, planted
 from tests.parallel.jobs import HYBRID, Run, assert_as_accurate, assert_same_run, train
@@ -97,45 +97,42 @@ def test_chunks_in_fp8(ranks):
     assert_as_accurate(run.model, reports, train(run), train(replace(run, precision="fp32")))
 
 
+class Watched(dist.Work):
+    def __init__(self, echo):
+        super().__init__()
+        echo.answer()
+        self.kind, self.bytes = echo.collective, echo.size
+        self.is_awaited = not echo.is_async
+        self.matmuls = 0  # launched between its start and its wait
+
+    def wait(self, *_):
+        self.is_awaited = True
+        return True
+
+
 class Timeline(TorchDispatchMode):
-    """Of one rank's step: each collective, with the matmuls launched between its start and wait."""
+    """The collectives of one rank's step."""
 
     def __init__(self, run):
         super().__init__()
-        self.collectives, self.in_flight = [], {}
-        start, wait = transfer._start, transfer._wait
-
-        def started(works, *arguments):
-            start(works, *arguments)
-            self.in_flight[id(works)] = self.collectives[-1]
-
-        def awaited(works):
-            del self.in_flight[id(works)]
-            wait(works)
-
-        with as_rank(0, run.world_size):
+        self.collectives = []
+        with as_rank(0, run.world_size, self.start):
             step = run.build()
-            with self, mock.patch.multiple(transfer, _start=started, _wait=awaited):
+            with self:
                 step.forward_backward(*run.share(0, step.mesh))
-        assert not self.in_flight
+        assert all(each.is_awaited for each in self.collectives)
+        self.exposed = sum(not each.matmuls for each in self.collectives)
+        self.bytes_by_kind = sum((Counter({c.kind: c.bytes}) for c in self.collectives), Counter())
+
+    def start(self, echo):
+        self.collectives.append(Watched(echo))
+        return self.collectives[-1]
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "c10d":
-            tensors = [t for t in args if isinstance(t, torch.Tensor)] or args[0]
-            size = max(t.nbytes for t in tensors)
-            self.collectives.append({"kind": op._opname, "bytes": size, "matmuls": 0})
-        elif op._opname in ("mm", "addmm_"):
-            for collective in self.in_flight.values():
-                collective["matmuls"] += 1
+        if op._opname in ("mm", "addmm_"):
+            for each in self.collectives:
+                each.matmuls += not each.is_awaited
         return op(*args, **(kwargs or {}))
-
-    @property
-    def bytes_by_kind(self):
-        return sum((Counter({c["kind"]: c["bytes"]}) for c in self.collectives), Counter())
-
-    @property
-    def exposed(self):
-        return sum(not collective["matmuls"] for collective in self.collectives)
 
 
 def timeline(pattern, layout):
