@@ -1,7 +1,5 @@
 """A linear map whose three matmuls run in FP8, with per-tensor scaling."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -60,21 +58,3 @@ class Fp8Weight:
         term = product(dy.transposed, dy.scale_inv, x_transposed, x_scale_inv, self.weight.dtype)
         assert self.weight.grad is not None
         accumulate(self.weight.grad, term)
-
-
-class Fp8Linear(torch.autograd.Function):
-    """`x @ weight.T`. The weight's gradient is added to `weight.grad`, outside autograd."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Fp8Weight) -> Tensor:
-        rows = x.flatten(0, -2)
-        x8 = weight.cast_input(rows)
-        ctx.weight = weight
-        ctx.save_for_backward(*weight.keep(rows, x8))
-        return weight.output(x8, x.dtype).view(*x.shape[:-1], -1)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        dy8 = ctx.weight.cast_gradient(dy.flatten(0, -2))
-        ctx.weight.add_weight_gradient(ctx.saved_tensors, dy8)
-        return ctx.weight.input_gradient(dy8, dy.dtype).view(*dy.shape[:-1], -1), None

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.kernels.fp8 import E4M3, Fp8
-from mamba2_megatron.parallel.fp8_linear import Fp8Linear, Fp8Weight
+from mamba2_megatron.model import init
+from mamba2_megatron.parallel.compute import ComputeConfig
+from mamba2_megatron.parallel.linear import ColumnParallelLinear
 from tests.kernels.oracle import DEVICE
 from tests.parallel.jobs import HYBRID, Run, errors, train
 from tests.training import runs
@@ -20,12 +21,14 @@ def test_products_are_exact_on_values_that_fp8_holds():
     shapes = (3, 7, 32), (48, 32), (3, 7, 48)
     x, w, dy = (torch.randint(-2, 3, shape, device=DEVICE).bfloat16() for shape in shapes)
     x, dy = (x * 2**9).requires_grad_(), dy * 2**-20
+    compute = ComputeConfig(gradient_accumulation_fusion=True, fp8=True)
+    linear = ColumnParallelLinear(init.input_projection({"y": 48}, 32), compute)
+    w = linear.weight = torch.nn.Parameter(w)
     w.grad_dtype = torch.float32
     w.grad = torch.full(w.shape, 2.0**-11, device=DEVICE)
-    weight = Fp8Weight(w, Fp8.empty_like(w, E4M3))
-    weight.refresh()
+    linear.cast_weight({})
 
-    y = Fp8Linear.apply(x, weight)
+    y = linear(x)
     y.backward(dy)
     assert torch.equal(y.double(), x.double() @ w.double().T)
     assert torch.equal(x.grad.double(), dy.double() @ w.double())

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mamba2_megatron.parallel import transfer
+from tests.parallel.jobs import train
 
 
 class _OnCpu:
@@ -88,3 +89,10 @@ def planted(bug):
     for collective in forgotten:
         while collective._works:
             collective._works.pop().wait()
+
+
+def train_with_delays(run, bug=None, **options):
+    with delayed(run.device) as (faults, delays), planted(bug):
+        report = train(run, **options)
+    assert delays
+    return report | {"faults": faults}

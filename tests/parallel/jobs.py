@@ -154,6 +154,12 @@ def assert_same_run(model, reports, expected, tolerance=1e-5):
     assert not wrong, wrong
 
 
+def assert_same_bits(eager, replayed):
+    assert replayed["replayed"] and not eager["replayed"]
+    for key in "loss", "norm", "gradients", "weights":
+        torch.testing.assert_close(replayed[key], eager[key], rtol=0, atol=0)
+
+
 def assert_as_accurate(model, reports, one_process, exact):
     """In bf16, a layout may stray from fp32 about as far as one process does, tensor by tensor."""
     allowed = errors(model, [one_process], exact)

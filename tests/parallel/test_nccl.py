@@ -3,6 +3,7 @@
 This shows that the layouts are right and do not deadlock. It says nothing of speed.
 """
 
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 from mamba2_megatron.config.model import ModelConfig
-from tests.parallel.jobs import Run, assert_as_accurate, train
+from tests.parallel.delays import train_with_delays
+from tests.parallel.jobs import Run, assert_as_accurate, assert_same_bits, train
 from tests.ranks import Ranks
 
 # The real head and state sizes, which the kernels' own tests compile too.
@@ -22,6 +24,7 @@ LAYOUTS = [
     "dp=2",
     "tp=2",
     "tp=2 sp=1",
+    "tp=2 sp=1 tp_chunks=4",
     "cp=2",
     "pp=2",
     "pp=2 interleave=2 cp=2 keep_gathered=0 recompute=full",
@@ -87,11 +90,16 @@ def test_fp8_on_a_mixed_layout(on_nccl, exact):
     assert_as_accurate(MODEL, mixed, alone, exact)
 
 
-def eager_and_replayed(run):
+@contextmanager
+def deterministic():
     torch.use_deterministic_algorithms(True)
-    reports = [train(run, cuda_graphs=on) for on in (False, True)]
+    yield
     torch.use_deterministic_algorithms(False)
-    return reports
+
+
+def eager_and_replayed(run):
+    with deterministic():
+        return [train(run, cuda_graphs=on) for on in (False, True)]
 
 
 @pytest.mark.gpu
@@ -120,9 +128,40 @@ def eager_and_replayed(run):
 )
 def test_replayed_graphs_give_the_same_bits(on_nccl, layout, pattern):
     for eager, replayed in on_nccl(eager_and_replayed, layout, pattern):
-        assert replayed["replayed"] and not eager["replayed"]
-        for key in "loss", "norm", "gradients", "weights":
-            torch.testing.assert_close(replayed[key], eager[key], rtol=0, atol=0)
+        assert_same_bits(eager, replayed)
+
+
+def eager_and_replayed_with_delays(run):
+    with deterministic():
+        return train(run, cuda_graphs=False), train_with_delays(run)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "tp=2 sp=1",
+        "tp=2 sp=1 dp=2 keep_gathered=0 precision=fp8",
+        "tp=2 sp=1 pp=2 recompute=full",
+        "tp=2",
+    ],
+)
+def test_delayed_chunks_change_no_bit_of_a_replay(on_nccl, layout):
+    layout += " tp_chunks=4 steps=2"
+    for eager, replayed in on_nccl(eager_and_replayed_with_delays, layout, "MM*-"):
+        assert_same_bits(eager, replayed)
+
+
+def replayed_with_bugs(run):
+    with deterministic():
+        return train(run), [train_with_delays(run, bug) for bug in ("no wait", "no owner")]
+
+
+@pytest.mark.gpu
+def test_the_delays_reveal_a_missing_wait_and_a_buffer_reused_early(on_nccl):
+    for sound, faulty in on_nccl(replayed_with_bugs, "tp=2 sp=1 tp_chunks=4 steps=2", "MM*-"):
+        for report in faulty:
+            assert report["norm"] != sound["norm"]
 
 
 def step_with_waits_forbidden(run):

@@ -12,20 +12,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.model.layers.mlp import Mlp
 from tests.parallel import traffic
-from tests.parallel.delays import delayed, planted
-from tests.parallel.jobs import HYBRID, Run, assert_as_accurate, assert_same_run, train
+from tests.parallel.delays import train_with_delays
+from tests.parallel.jobs import (
+    HYBRID,
+    Run,
+    assert_as_accurate,
+    assert_same_bits,
+    assert_same_run,
+    train,
+)
 from tests.training.cpu_graphs import CpuGraphs
 from tools.echo_group import as_rank
 
 RUN = Run(replace(HYBRID, pattern="MM*--M"), global_batch=4)
 CHUNKED = "tp=2 sp=1 tp_chunks=4"
-
-
-def train_with_delays(run, bug=None, **options):
-    with delayed(run.device) as (faults, delays), planted(bug):
-        report = train(run, **options)
-    assert delays
-    return report | {"faults": faults}
 
 
 def check(ranks, run, job=train_with_delays):
@@ -84,9 +84,8 @@ def test_neither_delays_nor_replays_change_a_bit(ranks, layout):
     for plain, replayed in ranks.run(
         4, plain_and_replayed_with_delays, run.on(f"{CHUNKED} {layout}")
     ):
-        assert replayed["replayed"] and not replayed["faults"]
-        for key in "loss", "norm", "gradients", "weights":
-            torch.testing.assert_close(replayed[key], plain[key], rtol=0, atol=0)
+        assert not replayed["faults"]
+        assert_same_bits(plain, replayed)
 
 
 @pytest.mark.slow

@@ -6,18 +6,12 @@ import pytest
 import torch
 
 from tests.parallel.conftest import ranks  # noqa: F401
-from tests.parallel.jobs import HYBRID, Run, train
+from tests.parallel.jobs import HYBRID, Run, assert_same_bits, train
 from tests.training.cpu_graphs import CpuGraphs
 
 
 def eager_and_replayed(run):
     return train(run), train(run, graph_backend=CpuGraphs())
-
-
-def assert_same_bits(eager, replayed):
-    assert replayed["replayed"] and not eager["replayed"]
-    for key in "loss", "norm", "gradients", "weights":
-        torch.testing.assert_close(replayed[key], eager[key], rtol=0, atol=0)
 
 
 def run_of(pattern, layout):
