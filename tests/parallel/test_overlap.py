@@ -16,7 +16,6 @@ from tests.parallel.delays import train_with_delays
 from tests.parallel.jobs import (
     HYBRID,
     Run,
-    assert_as_accurate,
     assert_same_bits,
     assert_same_run,
     train,
@@ -90,10 +89,13 @@ def test_neither_delays_nor_replays_change_a_bit(ranks, layout):
 
 @pytest.mark.slow
 def test_chunks_in_fp8(ranks):
+    """Each has a scale of its own, which moves only exponents."""
     run = Run(replace(HYBRID, pattern="M-M", mlp_width=64), global_batch=4, precision="fp8")
     reports = ranks.run(2, train_with_delays, run.on(CHUNKED))
     assert not any(report["faults"] for report in reports)
-    assert_as_accurate(run.model, reports, train(run), train(replace(run, precision="fp32")))
+    for ours, whole in zip(reports, ranks.run(2, train, run.on("tp=2 sp=1")), strict=True):
+        for name, (_, expected) in whole["gradients"].items():
+            assert (ours["gradients"][name][1] - expected).norm() < 1e-3 * expected.norm(), name
 
 
 class Watched(dist.Work):
