@@ -24,14 +24,8 @@ from triton.language.extra.cuda import globaltimer
 
 from mamba2_megatron.estimation import links
 from mamba2_megatron.estimation.hardware import Cluster
-from mamba2_megatron.estimation.links import Span, transfer_seconds
+from mamba2_megatron.estimation.links import Span, channels, transfer_seconds
 from mamba2_megatron.model.cost import Collective
-
-# Each of NCCL's channels is a block that fills a multiprocessor. These are its usual numbers.
-CHANNELS_WITHIN_NODE = 24
-CHANNELS_PER_PORT = 2
-LEAST_CHANNELS = 4
-BYTES_PER_CHANNEL = 2**15  # a smaller transfer takes fewer
 
 BLOCK = 2**15  # 4-byte words that a channel moves at a time. They fill its registers
 LAUNCH_SECONDS = 3e-6  # of a measured time, which pass before and after the kernel
@@ -120,12 +114,6 @@ class EmulatedLinks:
             nodes = [member // self._cluster.gpus_per_node for member in echo.members]
             self._spans[echo.members] = Span(len(nodes), nodes.count(nodes[echo.place]))
         return self._spans[echo.members]
-
-
-def channels(span: Span, size: int) -> int:
-    across = max(CHANNELS_PER_PORT * span.on_node, LEAST_CHANNELS)
-    most = across if span.leaves_the_node else CHANNELS_WITHIN_NODE
-    return min(most, size // BYTES_PER_CHANNEL + 1)
 
 
 def _launch(echo: Echo, seconds: float, blocks: int) -> None:

@@ -69,13 +69,16 @@ MATMUL_EFFICIENCY = 0.73
 FP8_MATMUL_EFFICIENCY = 0.70  # of twice the bf16 rate
 MEMORY_EFFICIENCY = 0.80
 KERNEL_SECONDS = 5e-6  # to fill and drain the card, whatever the kernel's size
+# With emulated links: the share of a hidden transfer's time that the kernels beside it lose, for
+# each multiprocessor that it holds.
+SLOWDOWN_PER_CHANNEL = 1 / 132
 
 # Fitted on that machine's CPU: the time that Python takes to launch the work.
 HOST_END_SECONDS = {EMBEDDING: (0.1e-3, 0.6e-3), HEAD: (0.7e-3, 0.3e-3)}  # forward and backward
 HOST_CHECKPOINT_SECONDS = 1.8e-3  # for a layer under `full`, beyond the launches that it repeats
 HOST_CAST_SECONDS = 0.17e-3  # for each matrix, to FP8
 HOST_TRANSFER_SECONDS = 0.07e-3
-HOST_GROUP_SECONDS = 0.6e-3  # for FSDP to gather or reduce
+HOST_BUCKET_SECONDS = 0.6e-3  # for FSDP to gather or reduce
 HOST_PART_SECONDS = 0.025e-3  # each time that a stored tensor is gathered, reduced or updated
 HOST_DTENSOR_SECONDS = 0.05e-3  # for each stored tensor in a step, under tp
 

@@ -46,6 +46,12 @@ NVLINK_HOP_SECONDS = 1e-6
 NETWORK_HOP_SECONDS = 10e-6
 TREE_EFFICIENCY = 0.5  # of a ring's bandwidth, for an all-reduce that takes the fewer hops
 
+# Each of NCCL's channels is a block that fills a multiprocessor. These numbers are assumed too.
+CHANNELS_WITHIN_NODE = 24
+CHANNELS_PER_PORT = 2
+LEAST_CHANNELS = 4
+BYTES_PER_CHANNEL = 2**15  # a smaller transfer takes fewer
+
 
 class Span(NamedTuple):
     """Where the ranks of a transfer are."""
@@ -75,6 +81,13 @@ def transfer_seconds(cluster: Cluster, collective: Collective, size: float, span
     if span.leaves_the_node:
         return _across_nodes(cluster, collective, size, span)
     return _within_node(cluster.card.nvlink_gbps, collective, size, span.ranks)
+
+
+def channels(span: Span, size: int) -> int:
+    """How many multiprocessors a transfer holds."""
+    across = max(CHANNELS_PER_PORT * span.on_node, LEAST_CHANNELS)
+    most = across if span.leaves_the_node else CHANNELS_WITHIN_NODE
+    return min(most, size // BYTES_PER_CHANNEL + 1)
 
 
 def nvlink_efficiency(ranks: int) -> float:

@@ -1,9 +1,11 @@
 """The time of a step, from its layers' passes and the work that it does on the weights."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mamba2_megatron.estimation import hardware, traffic
+from mamba2_megatron.estimation.layers import Bucket
 from mamba2_megatron.estimation.passes import (
     Cost,
     Passes,
@@ -13,7 +15,7 @@ from mamba2_megatron.estimation.passes import (
     streaming,
 )
 from mamba2_megatron.estimation.workload import Rank, Workload
-from mamba2_megatron.model.cost import FP32, Kernels
+from mamba2_megatron.model.cost import FP32, Kernels, Transfer
 
 
 @dataclass(frozen=True)
@@ -44,19 +46,16 @@ class _Phases(NamedTuple):
     closing: Cost
 
 
-class _WeightCosts(NamedTuple):
-    gather: Cost
-    reduce: Cost
-    replicate: Cost
+class _BucketCosts(NamedTuple):
+    gather: Cost = Cost()
+    reduce: Cost = Cost()
+    replicate: Cost = Cost()
 
 
 def time_by_rank(work: Workload) -> list[StepTime]:
     """All have the same total."""
     passes = {kind: layer_passes(work, kind) for kind in work.layers.kinds}
-    weights = {kind: _block_weights(work, kind) for kind in work.layers.kinds[1:-1]}
-    phases, micro_batch = zip(
-        *(_phases(work, rank, passes, weights) for rank in work.ranks), strict=True
-    )
+    phases, micro_batch = zip(*(_phases(work, rank, passes) for rank in work.ranks), strict=True)
     busy = [_elapsed(steps) for steps in phases]
     # The slowest rank works without a break, once the first micro-batch has passed the others.
     total = max(busy) + (sum(micro_batch) - max(micro_batch)) / work.layout.interleave
@@ -80,74 +79,86 @@ def _elapsed(phases: _Phases) -> float:
     return max(sum(device[:2]), sum(host[:2])) + max(sum(device[2:]), sum(host[2:]) + device[-1])
 
 
-def _phases(
-    work: Workload, rank: Rank, passes: dict[str, Passes], weights: dict[str, _WeightCosts]
-) -> tuple[_Phases, float]:
+def _phases(work: Workload, rank: Rank, passes: dict[str, Passes]) -> tuple[_Phases, float]:
     """With the time of one micro-batch."""
-    forward = backward = gather = reduce = replicate = Cost()
+    forward = backward = Cost()
     for kind, count in rank.layers.items():
         forward += passes[kind].forward * count
         backward += passes[kind].backward * count
-        if kind in weights:
-            gather += weights[kind].gather * count
-            reduce += weights[kind].reduce * count
-            replicate += weights[kind].replicate * count
     if rank.residuals_sent:
         backward += blocking(work, [traffic.residual_transfer(work)]) * rank.residuals_sent
 
+    gather, reduce, replicate = _bucket_costs(work, rank.buckets.layers, work.itemsize)
+    gather += _fp8_casts(work, rank)
     if work.keep_gathered:
         first, both, last = forward + gather, forward + backward, backward + reduce
     else:
         first, last = forward + gather, backward + gather + reduce
+        last += Cost(streaming(work, FP32 * rank.held.blocks, sum(rank.blocks.values())))  # zeroing
         both = first + last
+    head = _bucket_costs(work, rank.buckets.head, work.itemsize)
+    first += head.gather
+    last += head.reduce
+    replicate += head.replicate
+    if not traffic.Network(work).leaves_the_node("shards"):  # so the replicas have a link alone
+        replicate = replace(replicate, background=max(replicate.background - last.background, 0))
+    last += replicate
     opening, closing = _around_the_passes(work, rank)
-    phases = _Phases(opening, first, both * (work.micro_batches - 1), last + replicate, closing)
+    phases = _Phases(opening, first, both * (work.micro_batches - 1), last, closing)
     return phases, max(_on_device(both), both.host)
 
 
-def _weight_costs(
-    work: Workload, size: int, parts: int, transfers: list[traffic.GroupTransfers]
-) -> _WeightCosts:
-    """For `size` elements of working copies, in `parts` stored tensors."""
-    zeroing = FP32 * size
+def _bucket_costs(work: Workload, buckets: list[Bucket], itemsize: int) -> _BucketCosts:
+    """Of all those together, with their transfers in the background."""
     if not work.uses_fsdp:
-        refresh = Cost(streaming(work, (FP32 + work.itemsize) * size + zeroing, kernels=2))
-        return _WeightCosts(refresh, Cost(), Cost())
+        size = sum(bucket.size for bucket in buckets)
+        return _BucketCosts(Cost(streaming(work, (FP32 + itemsize) * size, len(buckets))))
     network = traffic.Network(work)
-    gather, reduce, replicate = (sum(map(network.seconds, t)) for t in zip(*transfers, strict=True))
-    # Weights land in FSDP's buffer, and are copied twice. Gradients are copied once, into its own.
-    gathering = streaming(work, 5 * work.itemsize * size, kernels=5)
-    reducing = streaming(work, 2 * FP32 * size + zeroing, kernels=3)
-    host = hardware.HOST_GROUP_SECONDS * len(transfers) + hardware.HOST_PART_SECONDS * parts
-    return _WeightCosts(
-        Cost(gathering, host, background=gather),
-        Cost(reducing, host, background=reduce),
-        Cost(background=replicate),
-    )
+
+    def beside(transfer: Transfer) -> Cost:
+        seconds = network.seconds(transfer)
+        return Cost(waiting=seconds * network.slowdown(transfer), background=seconds)
+
+    gathers = reductions = replications = Cost()
+    for bucket, count in Counter(buckets).items():
+        gather, reduce, replicate = traffic.group_transfers(work, bucket.shard, itemsize)
+        # Weights land in FSDP's buffer, and are copied twice. Gradients are copied once.
+        gathering = streaming(work, 5 * itemsize * bucket.size, kernels=5)
+        reducing = streaming(work, 2 * FP32 * bucket.size, kernels=2)
+        host = hardware.HOST_BUCKET_SECONDS + hardware.HOST_PART_SECONDS * bucket.parts
+        gathers += (Cost(gathering, host) + beside(gather)) * count
+        reductions += (Cost(reducing, host) + beside(reduce)) * count
+        replications += beside(replicate) * count
+    return _BucketCosts(gathers, reductions, replications)
 
 
-def _block_weights(work: Workload, kind: str) -> _WeightCosts:
-    weights = work.weights[kind]
-    transfers = traffic.group_transfers(work, weights.matrix_shard, work.itemsize)
-    costs = _weight_costs(work, weights.size, weights.matrix_parts, [transfers])
-    if not work.is_fp8(kind):
-        return costs
-    casts = Cost(streaming(work, 4 * weights.size, kernels=4), 2 * hardware.HOST_CAST_SECONDS)
-    return costs._replace(gather=costs.gather + casts)
+def _fp8_casts(work: Workload, rank: Rank) -> Cost:
+    """Of the weights, whenever they have been gathered."""
+    casts = Cost()
+    for kind in work.layers.fp8_kinds & rank.blocks.keys():
+        gpu = streaming(work, 4 * work.weights[kind].size, kernels=4)
+        casts += Cost(gpu, 2 * hardware.HOST_CAST_SECONDS) * rank.blocks[kind]
+    return casts
 
 
 def _around_the_passes(work: Workload, rank: Rank) -> tuple[Cost, Cost]:
-    """Before the first layer runs and after the last, when nothing can hide a transfer."""
-    held, groups = rank.held, traffic.whole_step_groups(work, rank)
-    gather, reduce, replicate = (
-        replace(cost, waiting=cost.background, background=0)
-        for cost in _weight_costs(work, held.ends, held.small_parts + len(rank.ends), groups)
-    )
+    """Before the first layer and after the last, when only zeroing gradients hides a transfer."""
+    held = rank.held
+    small = _bucket_costs(work, [Bucket(held.small, held.small_shard, held.small_parts)], FP32)
+    outer = _bucket_costs(work, rank.buckets.outer, work.itemsize)
+    zeroing = streaming(work, FP32 * (held.ends + work.keep_gathered * held.blocks))
+    after_reducing = zeroing / 2 if work.uses_fsdp and work.keep_gathered else 0
+
+    def exposed(cost: Cost, zeroing: float) -> Cost:
+        return Cost(cost.gpu + zeroing, cost.host, max(cost.background - zeroing, 0))
+
+    opening = exposed(small.gather + outer.gather, zeroing - after_reducing)
+    closing = exposed(outer.reduce + outer.replicate, after_reducing)
+    closing += exposed(small.reduce + small.replicate, 0)
     per_part = hardware.HOST_PART_SECONDS + hardware.HOST_DTENSOR_SECONDS * (work.layout.tp > 1)
     optimizer = work.layers.optimizer
     moved = (FP32 + optimizer.bytes_moved) * held.shard  # the norm reads the gradients too
     kernels = Kernels(moved, 1, rank.whole_tensors.flops, hardware.MATMUL_EFFICIENCY)
     update = Cost(gpu_seconds(work, kernels), per_part * held.parts)
     update += blocking(work, rank.whole_tensors.transfers)
-    shared = blocking(work, traffic.shared_gradients(work, rank))
-    return gather, reduce + replicate + shared + update
+    return opening, closing + blocking(work, traffic.shared_gradients(work, rank)) + update

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from mamba2_megatron.estimation import EMBEDDING, HEAD
-from mamba2_megatron.estimation.links import Span, bytes_from_each_rank, transfer_seconds
+from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
+from mamba2_megatron.estimation.links import Span, bytes_from_each_rank, channels, transfer_seconds
 from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32, Collective, Transfer
 from mamba2_megatron.model.loss import CHUNK_TOKENS
@@ -39,6 +39,10 @@ class Network:
     def seconds(self, transfer: Transfer) -> float:
         axis, collective, size = transfer
         return transfer_seconds(self._cluster, collective, size, self.span(axis))
+
+    def slowdown(self, transfer: Transfer) -> float:
+        """The share of its time that the kernels beside it lose."""
+        return hardware.SLOWDOWN_PER_CHANNEL * channels(self.span(transfer.axis), transfer.size)
 
 
 class LayerTransfers(NamedTuple):
