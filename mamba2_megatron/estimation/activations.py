@@ -32,6 +32,8 @@ def _block(work: Workload, kind: str) -> Activations:
         # The projection's gradient is cast and transposed, and the weight's is in bf16.
         projected = work.itemsize * work.tokens * weights.matrices[0][0]
         scratch = max(scratch, residual + projected + 2 * weights.size)
+    if work.layout.tp > 1 and work.layout.tp_overlap:  # out_proj's weight gradient comes last
+        scratch += work.itemsize * work.tokens * work.model.d_model
     if work.recompute == "full":
         return Activations(residual, saved + scratch)
     return Activations(saved, scratch)

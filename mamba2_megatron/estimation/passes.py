@@ -92,6 +92,11 @@ def _block(work: Workload, kind: str) -> Passes:
     forward, backward = forward + casts, backward + casts
     if work.recompute == "full":
         backward += forward + Cost(host=hardware.HOST_CHECKPOINT_SECONDS)
+        has_projections = [len(shape) for shape in matrices] == [2, 2]
+        if work.layout.tp > 1 and has_projections and not cost.sums_scalars:  # it skips out_proj
+            backward += Cost(
+                -_matmul(work, math.prod(matrices[-1]), work.tokens, work.is_fp8(kind))
+            )
     elif work.recompute == "selective":
         again = sum(gpu_seconds(work, kernels) for kernels in cost.recomputed)
         backward += Cost(again, cost.launching_recomputed)
