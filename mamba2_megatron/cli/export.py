@@ -23,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="hf",
         help="the library to write for (default: hf)",
     )
+    parser.add_argument(
+        "--class",
+        dest="model_class",
+        metavar="NAME",
+        help="Mamba2, Llama, GraniteMoeHybrid, NemotronH, Bamba or wrapper (default: the first "
+        "of these that is exact, or the source's own)",
+    )
     options.add_dtype(parser, default="fp32")
     parser.add_argument(
         "--shard-size",
@@ -43,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         args.source,
         args.out,
         library=args.format,
+        model_class=args.model_class,
         dtype=options.torch_dtype(args.dtype or "fp32"),
         tokenizer=args.tokenizer,
         shard_bytes=int((args.shard_size or 2) * 1e9),

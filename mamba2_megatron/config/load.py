@@ -4,7 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -30,7 +30,7 @@ from mamba2_megatron.config.files import (
     read_settings,
 )
 from mamba2_megatron.config.limits import check_limits
-from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.config.model import TRAINING_SETTINGS, ModelConfig
 from mamba2_megatron.config.names import OPTIONS, flatten, is_setting, is_within, no_such_setting
 from mamba2_megatron.config.origins import Origin
 from mamba2_megatron.config.schema import Config
@@ -183,7 +183,15 @@ def _adopt(config: Config, architecture: ModelConfig, origins: list[Origin]) -> 
         stated |= {"model"} if origin.group == "model" else origin.values.keys()
     actual = flatten(asdict(architecture), "model.")
     for name, asked in flatten(asdict(config.model), "model.").items():
-        if is_within(name, *stated) and name != "model.plugins" and asked != actual.get(name):
+        if not is_within(name, *stated) or name == "model.plugins" or asked == actual.get(name):
+            continue
+        if (
+            name.removeprefix("model.") in TRAINING_SETTINGS
+            and "moe" not in architecture.unread_settings()
+        ):
+            moe = replace(architecture.moe, **{name.removeprefix("model.moe."): asked})
+            architecture = replace(architecture, moe=moe)
+        else:
             raise UserError(
                 f"{name} is {asked}, but train.init_from={config.train.init_from} has "
                 f"{actual.get(name)}. Leave out the model settings: the architecture comes from "

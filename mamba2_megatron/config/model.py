@@ -14,6 +14,9 @@ from mamba2_megatron.plugins import provided
 if TYPE_CHECKING:
     from mamba2_megatron.model.kind import LayerKind
 
+# They steer training, but the same weights compute the same function whatever they are.
+TRAINING_SETTINGS = "moe.bias_update_rate", "moe.aux_loss_coeff"
+
 
 @dataclass
 class ModelConfig:

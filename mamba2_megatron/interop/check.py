@@ -16,6 +16,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.formats.fillers import Fitted
+from mamba2_megatron.interop.formats.kinds import EXPERTS
 from mamba2_megatron.interop.load import empty_model
 from mamba2_megatron.interop.pretrained import Pretrained
 from mamba2_megatron.interop.weight_files import PICKLE, list_tensors
@@ -30,6 +31,8 @@ Read = Callable[[str], Tensor]
 TOKENS = 400
 THEIR_CHUNK = 32  # small, as their plain PyTorch form takes memory in proportion to it
 TOLERANCE = 1e-3  # of what a layer adds to the residual
+# Rounding may settle a near tie between two experts either way, which changes that token alone.
+MOST_REROUTED_TOKENS = 2
 
 
 class ExportDiffers(UserError):
@@ -71,13 +74,14 @@ def check_function(folder: Path, target: Format, fitted: Fitted, read: Read) -> 
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(fitted.config.vocab_size, (1, TOKENS), generator=generator)
     ours = _OurModel(fitted, read, tokens)
+    depth = target.depth(fitted.config)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would advise installing GPU kernels
     try:
         model = _streaming_model(folder, target)
         for index, layer in enumerate(model.base_model.layers):
-            hook = partial(_compare_layer, ours, index, target.depth(fitted.config))
-            layer.register_forward_hook(hook)
+            letters = fitted.config.pattern[index * depth : (index + 1) * depth]
+            layer.register_forward_hook(partial(_compare_layer, ours, index, letters))
         theirs = model(tokens, use_cache=False).logits
     except (UserError, TransientError):
         raise
@@ -107,19 +111,24 @@ class _OurModel:
             self._specs.setdefault(module, []).append(part)
         self._origins = iter(fitted.origins)
         with self._loaded(self._model.embedding):
-            self.residual = self._model.embed(tokens)
+            self._residual = self._model.embed(tokens)
+
+    @property
+    def residual(self) -> Tensor:
+        """In their units."""
+        return self._residual * self._model.config.residual_multiplier
 
     def advance(self, layers: int) -> None:
         """Through this many layers of the fitted model, whose fillers do nothing."""
         for index in islice(self._origins, layers):
             if index is not None:
                 with self._loaded(self._model.layers[index]):
-                    hidden = self._model.run_layers(self.residual, SequenceContext(), [index])
-                    self.residual = hidden.summed()
+                    hidden = self._model.run_layers(self._residual, SequenceContext(), [index])
+                    self._residual = hidden.summed()
 
     def logits(self) -> Tensor:
         with self._loaded(self._model.norm_f, self._model.lm_head or self._model.embedding):
-            return self._model.logits(Hidden(self.residual))
+            return self._model.logits(Hidden(self._residual))
 
     @contextmanager
     def _loaded(self, *modules: nn.Module) -> Iterator[None]:
@@ -139,15 +148,23 @@ def _streaming_model(folder: Path, target: Format) -> Any:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     body, tensors = model.base_model, list_tensors(folder)
-    if hasattr(body, "rotary_emb"):  # its table is computed, not stored
+    if getattr(body, "rotary_emb", None) is not None:  # its table is computed, not stored
         body.rotary_emb = type(body.rotary_emb)(config)
     names = {module: name for name, module in model.named_modules()}
     if config.tie_word_embeddings:
         names[model.lm_head] = names[model.get_input_embeddings()]
 
+    def read(name: str, shape: torch.Size) -> Tensor:
+        whole = torch.empty(shape, dtype=torch.float32, device="cpu")
+        stored = target.stored_as(name, shape)
+        for own_name, values in zip(stored, whole if len(stored) > 1 else [whole], strict=True):
+            if tensors[own_name].shape != values.shape:
+                raise ExportDiffers(f"transformers wants {own_name} of shape {tuple(values.shape)}")
+            tensors[own_name].read_into([0] * values.ndim, values)
+        return whole
+
     def load(module: nn.Module, inputs: Any) -> None:
-        stored = {key: target.canonical(f"{names[module]}.{key}") for key in module.state_dict()}
-        state = {key: tensors[name].read() for key, name in stored.items()}
+        state = {k: read(f"{names[module]}.{k}", t.shape) for k, t in module.state_dict().items()}
         module.load_state_dict(state, assign=True)
 
     def free(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -161,13 +178,16 @@ def _streaming_model(folder: Path, target: Format) -> Any:
 
 
 def _compare_layer(
-    ours: _OurModel, index: int, depth: int, layer: nn.Module, inputs: Any, output: Any
+    ours: _OurModel, index: int, letters: str, layer: nn.Module, inputs: Any, output: Any
 ) -> Any:
     """A forward hook, which hands our residual on in place of theirs."""
     before = ours.residual
-    ours.advance(depth)
+    ours.advance(len(letters))
     after = ours.residual
     theirs = output[0] if isinstance(output, tuple) else output
+    if EXPERTS in letters:
+        worst = (theirs - after)[0].norm(dim=-1).topk(MOST_REROUTED_TOKENS).indices
+        theirs = theirs.index_copy(1, worst, after[:, worst])
     # The second term allows for rounding the sum, when a layer adds little to a large residual.
     scale = (after - before).norm() + after.norm() / 100
     _compare(f"the outputs of layer {index}", theirs, after, scale)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.data.mixture import Mixture
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.tokenizer_folder import (
@@ -21,8 +22,10 @@ from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.check import check_function, check_round_trip, require_transformers
 from mamba2_megatron.interop.destination import check_destination, draft_of
 from mamba2_megatron.interop.formats import MambaSsm, Wrapped, format_for_export, wrapped
-from mamba2_megatron.interop.formats.base import Format, lock_out_old_transformers, stacked_shape
+from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.formats.fillers import Fitted
+from mamba2_megatron.interop.formats.rows import Rows, stacked_shape
+from mamba2_megatron.interop.formats.serving import lock_out_llama_cpp, lock_out_old_transformers
 from mamba2_megatron.interop.in_memory import InMemory
 from mamba2_megatron.interop.load import (
     DATA_SETTINGS,
@@ -32,7 +35,7 @@ from mamba2_megatron.interop.load import (
     find_tokenizer,
     open_source,
 )
-from mamba2_megatron.interop.model_card import model_card
+from mamba2_megatron.interop.model_card import model_card, serving_notes
 from mamba2_megatron.interop.pretrained import NOTE, NOTE_VERSION, Pretrained
 from mamba2_megatron.interop.weight_files import (
     Planned,
@@ -47,27 +50,28 @@ from mamba2_megatron.training.data_order import final_mixture
 
 logger = logging.getLogger(__name__)
 
-# bf16 would move a dt_bias of -5 in steps of 0.03.
-ALWAYS_FP32 = (Role.RECURRENCE, Role.STATE)
-
 
 def export(
     source: str | Path | LanguageModel,
     out: str | Path,
     *,
     library: str = "hf",
+    model_class: str | None = None,
     dtype: torch.dtype = torch.float32,
     tokenizer: str | Path | None = None,
     shard_bytes: int = 2 * 10**9,
     check: bool = True,
     overwrite: bool = False,
 ) -> None:
-    """`out` is written only once the whole export exists and has passed its checks."""
+    """`out` is written only once the whole export exists and has passed its checks.
+
+    `model_class` is the command's `--class`.
+    """
     out = check_destination(Path(out), overwrite)
     weights = InMemory(source) if isinstance(source, LanguageModel) else open_source(source)
     if isinstance(weights, Pretrained) and weights.folder.resolve() == out:
         raise UserError(f"{out} is the source itself. Export to another folder.")
-    target = format_for_export(weights.model_config, library)
+    target = _choose_format(weights, library, model_class)
     fitted = target.fit(weights.model_config)
     record = find_tokenizer(weights, tokenizer)
     job = _Export(weights, target, fitted, dtype, record, context_length(weights))
@@ -83,8 +87,24 @@ def export(
     logger.info("Wrote %s as %s%s.", out, target.class_name, ", and checked it" if check else "")
     for caveat in target.caveats(fitted):
         logger.warning("%s", caveat)
+    for note in serving_notes(target, fitted.config):
+        logger.info("%s", note)
     if job.tokenizer is None:
         logger.warning("The source names no tokenizer, so none was written. Use --tokenizer.")
+
+
+def _choose_format(source: Source, library: str, name: str | None) -> Format:
+    """A folder of one of transformers' classes keeps it, so that its tensors come back the same."""
+    config = source.model_config
+    chosen = format_for_export(config, library, name)
+    if name is None and library == "hf" and isinstance(source, Pretrained):
+        own = source.format
+        if own.native and own is not chosen and not own.unsupported_reason(config):
+            logger.info(
+                "Keeping the source's class. For the usual one, add --class %s.", chosen.name
+            )
+            return own
+    return chosen
 
 
 @dataclass(frozen=True)
@@ -98,17 +118,20 @@ class _Export:
 
     def read(self, name: str) -> Tensor:
         """One of the source's weights, as it is exported."""
-        tensor = self.source.read(name).to(self._dtype_of(self._roles[name]))
+        return self._rounded(self.source.read(name), self._specs[name])
+
+    def _rounded(self, values: Tensor, part: ParamSpec) -> Tensor:
+        tensor = values.to(self._dtype_of(part))
         if not tensor.abs().max().isfinite():
             raise UserError(
-                f"{name} is not finite in {tensor.dtype}. Export an earlier checkpoint or, if it "
-                "overflows, give a --dtype of wider range."
+                f"{part.name} is not finite in {tensor.dtype}. Export an earlier checkpoint or, "
+                "if it overflows, give a --dtype of wider range."
             )
         return tensor
 
     def write(self, folder: Path, shard_bytes: int) -> None:
         stacks = self.target.tensors(self.fitted.config)
-        tensors = {name: self._plan(parts) for name, parts in stacks.items()}
+        tensors = {name: self._plan(stack) for name, stack in stacks.items()}
         if self.tokenizer:
             self.tokenizer.save(folder)
         if for_mamba_ssm := isinstance(self.target, MambaSsm):
@@ -134,19 +157,27 @@ class _Export:
         write_json(folder / NOTE, note)
 
     @cached_property
-    def _roles(self) -> dict[str, Role]:
-        return {part.name: part.role for part in param_specs(self.fitted.original)}
+    def _specs(self) -> dict[str, ParamSpec]:
+        return {part.name: part for part in param_specs(self.fitted.original)}
 
-    def _dtype_of(self, role: Role) -> torch.dtype:
-        return torch.float32 if role in ALWAYS_FP32 else self.dtype
+    def _dtype_of(self, part: ParamSpec) -> torch.dtype:
+        """bf16 would move a dt_bias of -5 in steps of 0.03, and change a router's choices."""
+        is_router = part.scalar_outputs and part.dtype == "fp32"
+        is_wide = is_router or part.role in (Role.RECURRENCE, Role.STATE)
+        return torch.float32 if is_wide else self.dtype
 
-    def _plan(self, parts: list[ParamSpec]) -> Planned:
-        shape = stacked_shape(parts)
-        dtype = self._dtype_of(parts[0].role)
-        if self.fitted.origin(parts[0].name) is None:
+    def _plan(self, stack: list[Rows]) -> Planned:
+        shape = stacked_shape(stack)
+        dtype = self._dtype_of(stack[0].part)
+        if self.fitted.origin(stack[0].part.name) is None:
             return Planned(shape, dtype, partial(torch.zeros, shape, dtype=dtype))
-        names = [str(self.fitted.origin(part.name)) for part in parts]
-        return Planned(shape, dtype, lambda: torch.cat([self.read(name) for name in names]))
+        return Planned(shape, dtype, lambda: torch.cat([self._read_rows(rows) for rows in stack]))
+
+    def _read_rows(self, rows: Rows) -> Tensor:
+        part = self._specs[str(self.fitted.origin(rows.part.name))]
+        values = torch.empty(rows.box.shape, dtype=torch.float32, device="cpu")
+        self.source.fill({part.name: Piece(rows.box, values)})
+        return self._rounded(values, part).view(rows.shape)
 
     def _write_settings(self, folder: Path) -> None:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -164,6 +195,9 @@ class _Export:
             "dtype": dtype,
             "torch_dtype": dtype,  # for 4.x
         }
+        unserved = self.target.unserved_by_llama_cpp(self.fitted.config)
+        if unserved and unserved.is_silent:
+            settings |= lock_out_llama_cpp(self.target.class_name)
         if least := self.target.least_transformers(self.fitted.config):
             files = lock_out_old_transformers(settings, least)
             for name, content in files.items():

@@ -1,10 +1,12 @@
 """A model in this process, read as if it were one of our checkpoints."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.language_model import LanguageModel
 
@@ -33,3 +35,8 @@ class InMemory:
     def read(self, name: str) -> Tensor:
         """One whole weight, by its name in our checkpoints, in fp32 on the CPU."""
         return self.weights[name].to("cpu", torch.float32).contiguous()
+
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        """Overwrite each piece of a weight."""
+        for name, piece in pieces.items():
+            piece.values.copy_(self.weights[name][piece.box.within()])

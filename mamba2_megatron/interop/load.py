@@ -1,5 +1,6 @@
 """From any SOURCE to a model: a run, a checkpoint, another library's folder or a hub name."""
 
+import logging
 from operator import attrgetter
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from mamba2_megatron.hub import HUB_NAME
 from mamba2_megatron.interop.in_memory import InMemory
 from mamba2_megatron.interop.pretrained import Pretrained, download
 from mamba2_megatron.model.language_model import LanguageModel
+
+logger = logging.getLogger(__name__)
 
 Source = Checkpoint | Pretrained | InMemory
 DATA_SETTINGS = ("seq_len", "reset_at_documents", "end_token")
@@ -61,6 +64,17 @@ def empty_model(
 def open_source(source: str | Path, ranks: RankGroup = ALONE) -> Checkpoint | Pretrained:
     if is_run_or_checkpoint(source):
         return open_checkpoint(source, ranks)
+    pretrained = _open_pretrained(source)
+    for what in sorted(pretrained.dropped):
+        logger.warning(
+            "Dropping the %s weights of %s. The next token's logits do not depend on them.",
+            what,
+            source,
+        )
+    return pretrained
+
+
+def _open_pretrained(source: str | Path) -> Pretrained:
     path = Path(source).expanduser()
     if (path / "config.json").exists():
         return Pretrained(path)
@@ -83,7 +97,7 @@ def architecture_of(source: str | Path) -> ModelConfig:
     """What `open_source` will find, without verifying a checkpoint's weights."""
     if is_run_or_checkpoint(source):
         return saved_model_config(source)
-    return open_source(source).model_config
+    return _open_pretrained(source).model_config
 
 
 def data_settings(source: Source) -> DataConfig:

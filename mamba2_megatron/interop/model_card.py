@@ -1,8 +1,10 @@
 """The README.md of an export."""
 
+from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.data.tokenizer_folder import FIRST_PADDING
 from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.formats.fillers import Fitted
+from mamba2_megatron.interop.formats.serving import llama_cpp_note, vllm_note
 from mamba2_megatron.model.size import parameter_count
 
 CARD = """\
@@ -26,6 +28,15 @@ PADDING = (
 )
 
 
+def serving_notes(target: Format, config: ModelConfig) -> list[str]:
+    if target.library_name != "transformers":
+        return []
+    return [
+        vllm_note(target.unserved_by_vllm(config)),
+        llama_cpp_note(target.unserved_by_llama_cpp(config)),
+    ]
+
+
 def model_card(target: Format, fitted: Fitted, suppresses_padding: bool) -> str:
     config = fitted.original
     card = CARD.format(
@@ -35,5 +46,6 @@ def model_card(target: Format, fitted: Fitted, suppresses_padding: bool) -> str:
         legend=", ".join(f"`{letter}` is {kind.name}" for letter, kind in config.kinds.items()),
         loading=target.loading_code(config),
     )
-    notes = target.caveats(fitted) + [PADDING] * suppresses_padding
+    notes = target.caveats(fitted) + serving_notes(target, fitted.config)
+    notes += [PADDING] * suppresses_padding
     return card + "".join(f"\n{note}\n" for note in notes)

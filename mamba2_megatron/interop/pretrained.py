@@ -1,5 +1,6 @@
 """A Hugging Face or mamba_ssm folder, read as if it were one of our checkpoints."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mamba2_megatron.checkpoint.shards import Piece, require_shape
+from mamba2_megatron.checkpoint.shards import Box, Piece, require_shape
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.data.tokenizer_folder import fetch_tokenizer
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.hub import fetch, read_json
 from mamba2_megatron.interop.formats import format_of
-from mamba2_megatron.interop.formats.base import EMBEDDING, Format, Settings, stacked_shape
+from mamba2_megatron.interop.formats.base import EMBEDDING, Format
+from mamba2_megatron.interop.formats.rows import stacked_shape
+from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.interop.weight_files import (
     INDEX,
     PICKLE,
@@ -31,11 +34,10 @@ NOTE_VERSION = 2  # 1 has no place in the data, and no plugins
 
 
 class _Place(NamedTuple):
-    """One of our weights, as some rows of one of their tensors."""
+    """Some rows of one of our weights, within one of their tensors."""
 
-    tensor: OnDisk
-    first_row: int
-    shape: tuple[int, ...]
+    box: Box
+    tensor: OnDisk  # of the box's shape
 
 
 class Pretrained:
@@ -44,6 +46,7 @@ class Pretrained:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.format, self.model_config = _architecture(folder)
+        self.dropped: set[str] = set()  # what the files hold besides the language model, in words
         self._places = self._locate_tensors()
         self.note = read_note(folder)
         self._undo_fitting()
@@ -55,38 +58,58 @@ class Pretrained:
 
     def read(self, name: str) -> Tensor:
         """One whole weight, by its name in our checkpoints, in fp32."""
-        whole = torch.empty(self._places[name].shape, dtype=torch.float32, device="cpu")
+        whole = torch.empty(self._places[name][0].box.whole, dtype=torch.float32, device="cpu")
         self.fill({name: Piece.of(whole)})
         return whole
 
     def fill(self, pieces: Mapping[str, Piece]) -> None:
         """Overwrite each piece of a weight, reading only the rows that it needs."""
         for name, piece in pieces.items():
-            require_shape(name, piece, self._places[name].shape if name in self._places else None)
-            tensor, first_row, _ = self._places[name]
-            row, *rest = piece.box.offset
-            tensor.read_into([first_row + row, *rest], piece.values)
+            places = self._places.get(name, [])
+            require_shape(name, piece, places[0].box.whole if places else None)
+            first, *rest = piece.box.offset
+            for box, tensor in places:
+                start = max(first, box.offset[0])
+                stop = min(first + piece.box.shape[0], box.offset[0] + box.shape[0])
+                if start < stop:
+                    values = piece.values[start - first : stop - first]
+                    tensor.read_into([start - box.offset[0], *rest], values)
 
-    def _locate_tensors(self) -> dict[str, _Place]:
-        found = {
-            self.format.canonical(name): tensor
-            for name, tensor in list_tensors(self.folder).items()
-            if not name.endswith("inv_freq")  # rotary tables, which old versions saved
-        }
+    def _list_tensors(self) -> dict[str, OnDisk]:
+        """Those of the language model, by the names that the format gives them."""
+        found = {}
+        for name, tensor in list_tensors(self.folder).items():
+            dropped = {
+                what for start, what in self.format.dropped.items() if name.startswith(start)
+            }
+            self.dropped |= dropped
+            # Old versions saved rotary tables, and a shared expert of width 0 is empty tensors.
+            if dropped or name.endswith("inv_freq") or 0 in tensor.shape:
+                continue
+            names = self.format.stored_as(name, tensor.shape)
+            shape = tensor.shape if len(names) == 1 else tensor.shape[1:]
+            for index, own_name in enumerate(names):
+                if own_name in found:
+                    raise UserError(f"{self.folder}: the weights have {own_name} under two names.")
+                found[own_name] = tensor.view(index * math.prod(shape), shape)
+        return found
+
+    def _locate_tensors(self) -> dict[str, list[_Place]]:
+        found = self._list_tensors()
         if self.model_config.tie_embeddings:
             self._drop_tied_head(found)
-        places = {}
-        for name, parts in self.format.tensors(self.model_config).items():
-            shape = stacked_shape(parts)
+        places: dict[str, list[_Place]] = {}
+        for name, stack in self.format.tensors(self.model_config).items():
+            shape = stacked_shape(stack)
             tensor, start = found.pop(name, None), 0
             if tensor is None or tensor.shape != shape:
                 raise UserError(
                     f"{self.folder}: config.json calls for {name} of shape {shape}, and the "
                     f"weights have {tensor.shape if tensor else 'none'}."
                 )
-            for part in parts:
-                places[part.name] = _Place(tensor, start, part.shape)
-                start += part.shape[0]
+            for part, box, _ in stack:
+                places.setdefault(part.name, []).append(_Place(box, tensor.view(start, box.shape)))
+                start += box.numel()
         if found:
             raise UserError(
                 f"{self.folder}: the weights have {min(found)}, for which the model in "
@@ -117,7 +140,7 @@ class Pretrained:
         if described != self.model_config:
             return
         origins = {name: fitted.origin(name) for name in self._places}
-        outputs = [name for name in origins if name.endswith("out_proj.weight")]
+        outputs = [name for name in origins if ".out_proj" in name]
         if any(self.read(name).any() for name in outputs if origins[name] is None):
             return
         if fitted.copies_head and not self.read("lm_head.weight").equal(self.read(EMBEDDING)):

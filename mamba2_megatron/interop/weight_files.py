@@ -32,6 +32,8 @@ class OnDisk:
     shape: tuple[int, ...]
     # Overwrites a tensor with the part of its shape that starts at an offset.
     read_into: Callable[[Sequence[int], Tensor], None]
+    # The values from some place in the flattened tensor on, as a tensor of some shape.
+    view: Callable[[int, tuple[int, ...]], "OnDisk"]
 
     def read(self) -> Tensor:
         """All of it, in fp32."""
@@ -86,8 +88,13 @@ def _list_safetensors(folder: OpenFolder, file: str) -> dict[str, OnDisk]:
             )
         shape, start = tuple(entry["shape"]), data_start + entry["data_offsets"][0]
         stored = StoredTensor(folder, file, start, DTYPES[entry["dtype"]], shape)
-        tensors[name] = OnDisk(shape, stored.read_into)
+        tensors[name] = _in_safetensors(stored, 0, shape)
     return tensors
+
+
+def _in_safetensors(whole: StoredTensor, first: int, shape: tuple[int, ...]) -> OnDisk:
+    stored = whole._replace(start=whole.start + first * whole.dtype.itemsize, shape=shape)
+    return OnDisk(shape, stored.read_into, partial(_in_safetensors, stored))
 
 
 def _list_pickle(folder: OpenFolder, file: str) -> dict[str, OnDisk]:
@@ -103,11 +110,16 @@ def _list_pickle(folder: OpenFolder, file: str) -> dict[str, OnDisk]:
         raise _unreadable(path, error) from error
     if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
         raise UserError(f"{path} must hold a state dict: names and tensors, and nothing else.")
-    return {name: OnDisk(tuple(t.shape), partial(_copy_part, t)) for name, t in tensors.items()}
+    return {name: _in_pickle(t, 0, tuple(t.shape)) for name, t in tensors.items()}
+
+
+def _in_pickle(whole: Tensor, first: int, shape: tuple[int, ...]) -> OnDisk:
+    values = whole.detach().reshape(-1)[first : first + math.prod(shape)].view(shape)
+    return OnDisk(shape, partial(_copy_part, values), partial(_in_pickle, values))
 
 
 def _copy_part(whole: Tensor, offset: Sequence[int], target: Tensor) -> None:
-    target.copy_(whole.detach()[Box(tuple(whole.shape), tuple(offset), target.shape).within()])
+    target.copy_(whole[Box(tuple(whole.shape), tuple(offset), target.shape).within()])
 
 
 def _unreadable(path: Path, error: Exception) -> Exception:

@@ -72,7 +72,11 @@ def test_a_preset_brings_the_papers_recipe(model, lr, steps):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
-    sorted({path.stem for path in CONF_DIR.glob("model/*")} - {"tiny", "tiny_hybrid", "tiny_moe"}),
+    sorted(
+        path.stem
+        for path in CONF_DIR.glob("model/*")
+        if not path.stem.startswith(("tiny", "nemotron", "granite"))  # no models of the Pile
+    ),
 )
 def test_every_preset_has_a_pile_experiment_of_300b_tokens(model, monkeypatch):
     monkeypatch.setenv("PILE", "/my corpus/pile")

@@ -23,6 +23,8 @@ def scrambled(**settings):
         weight += torch.randn(weight.shape, generator=random) * 0.5 * weight.shape[-1] ** -0.5
         if name.endswith("A_log"):
             weight -= 3
+    for bias in model.buffers():
+        bias += torch.randn(bias.shape, generator=random) * 0.1
     return model.eval()
 
 

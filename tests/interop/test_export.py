@@ -14,12 +14,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mamba2_megatron import load_model
 from mamba2_megatron.cli.main import main
 from mamba2_megatron.config.load import CONF_DIR, load_config
+from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop import export as export_module
 from mamba2_megatron.interop.check import ExportDiffers
 from mamba2_megatron.interop.export import export
-from mamba2_megatron.interop.formats import Bamba, Mamba2, MambaSsm, Wrapped, format_for_export
-from mamba2_megatron.interop.formats.base import Settings
+from mamba2_megatron.interop.formats import (
+    GraniteMoeHybrid,
+    Mamba2,
+    MambaSsm,
+    Wrapped,
+    format_for_export,
+)
+from mamba2_megatron.interop.formats.rows import stacked_shape
+from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.layers.attention import Attention
 from tests.interop.models import (
@@ -39,21 +47,25 @@ pytest.importorskip("transformers", "5.23", reason="older ones normalise groups 
 ROOT = Path(__file__).parents[2]
 OLD_TRANSFORMERS = ROOT / ".venv/old-transformers"
 WRAPPER = "Mamba2Megatron"
+GRANITE = "GraniteMoeHybrid"
+SOFTMAX = MoeConfig(experts=4, expert_width=16, router="softmax")
+SIGMOID = MoeConfig(experts=4, latent_width=16, routed_scale=2.5)
 CASES = [
     ("Mamba2", dict(pattern="MM")),
     ("Mamba2", dict(pattern="MM", n_groups=2, tie_embeddings=False, d_conv=3, expand=4)),
     ("Mamba2", dict(pattern="MM", n_groups=8, norm_eps=1e-3)),
-    ("Bamba", dict(pattern="M-*-", rotary_base=500.0)),
-    ("Bamba", dict(pattern="M-*-", n_groups=2, rotary_fraction=1.0)),
-    ("Bamba", dict(pattern="M*M", rotary_fraction=0.0, attn_heads=6, tie_embeddings=False)),
-    ("Bamba", dict(pattern="-M--", attn_head_dim=12)),
-    ("Bamba", dict(pattern="*-*-", head_dim=24)),
+    (GRANITE, dict(pattern="M-*-", rotary_base=500.0)),
+    (GRANITE, dict(pattern="M-*-", n_groups=2, rotary_fraction=1.0, mamba_heads=4)),
+    (GRANITE, dict(pattern="-M--", attn_head_dim=12, residual_multiplier=0.3, logits_scaling=2.0)),
+    (GRANITE, dict(pattern="M*E", rotary_fraction=0.0, moe=SOFTMAX)),
+    ("Bamba", dict(pattern="M*M", attn_heads=6, tie_embeddings=False)),
+    ("Llama", dict(pattern="*-*-", head_dim=24, attn_head_dim=16, rotary_fraction=0.25)),
     ("Llama", dict(pattern="*-*-", rotary_fraction=1.0, attn_head_dim=16, attn_heads=4)),
     ("NemotronH", dict(pattern="M-*--M", mlp="relu2", rotary_fraction=0.0, n_groups=8)),
-    ("NemotronH", dict(pattern="M-", mlp="relu2", tie_embeddings=False)),
-    ("NemotronH", dict(pattern="-M*", mlp="relu2", rotary_fraction=0.0)),
+    ("NemotronH", dict(pattern="M-", mlp="relu2", tie_embeddings=False, mamba_heads=5)),
+    ("NemotronH", dict(pattern="EM*", mlp="relu2", rotary_fraction=0.0, moe=SIGMOID)),
     (WRAPPER, dict(pattern="M*", attn_conv=4, n_groups=2)),
-    (WRAPPER, dict(pattern="*-", mlp="relu2", tie_embeddings=False)),
+    (WRAPPER, dict(pattern="*E-", mlp="relu2", tie_embeddings=False, logits_scaling=2.0)),
 ]
 
 
@@ -82,7 +94,7 @@ def test_transformers_computes_the_same_function(exported, kind, settings):
 def test_any_architecture_passes_its_check_and_comes_back(exported, seed):
     choose = random.Random(seed).choice
     ours = scrambled(
-        pattern="".join(choose("MM*-") for _ in range(choose([1, 2, 3, 5]))),
+        pattern="".join(choose("MM*-E") for _ in range(choose([1, 2, 3, 5]))),
         vocab_size=choose([257, 272]),
         tie_embeddings=choose([True, False]),
         n_groups=choose([1, 2, 4]),
@@ -91,6 +103,9 @@ def test_any_architecture_passes_its_check_and_comes_back(exported, seed):
         attn_conv=choose([0, 0, 0, 3]),
         rotary_fraction=choose([0.0, 0.25, 1.0]),
         mlp=choose(["swiglu", "relu2"]),
+        moe=choose([SOFTMAX, SIGMOID]),
+        mamba_heads=choose([None, None, 4, 12]),
+        embedding_multiplier=choose([1.0, 1.0, 1.0, 3.0]),
     )
     assert_same_model(load_model(exported(ours)), ours)
     if MambaSsm().unsupported_reason(ours.config) is None:
@@ -113,9 +128,13 @@ def test_every_preset_has_an_exact_class(preset):
             theirs = AutoModelForCausalLM.from_config(
                 AutoConfig.for_model(target.model_type, **settings)
             )
-        expected = {target.canonical(k): tuple(t.shape) for k, t in theirs.named_parameters()}
-        stacks = target.tensors(fitted).items()
-        assert expected == {k: (sum(p.shape[0] for p in ps), *ps[0].shape[1:]) for k, ps in stacks}
+        expected = {}
+        for name, t in theirs.state_dict().items():
+            names = target.stored_as(name, t.shape)
+            expected |= dict.fromkeys(names, t.shape[1:] if len(names) > 1 else t.shape)
+        if fitted.tie_embeddings:
+            del expected["lm_head.weight"]
+        assert expected == {k: stacked_shape(rows) for k, rows in target.tensors(fitted).items()}
 
 
 IN_OLD_TRANSFORMERS = """
@@ -201,13 +220,17 @@ def test_a_narrow_dtype_spares_the_recurrence(exported):
 
 
 def swap_up_and_gate(monkeypatch):
-    swapped = {"in_proj.weight.up": "gate_proj.weight", "in_proj.weight.gate": "up_proj.weight"}
-    monkeypatch.setattr(Bamba, "renamed", Bamba.renamed | {"-": Bamba.renamed["-"] | swapped})
+    monkeypatch.delattr(GraniteMoeHybrid, "_stack")
+
+
+def leave_the_heads_rows_in_our_order(monkeypatch):
+    monkeypatch.setattr(GraniteMoeHybrid, "rotates_whole_heads", False)
 
 
 def normalise_across_groups(monkeypatch):
-    from transformers.models.bamba.modeling_bamba import BambaRMSNormGated as Norm
+    from transformers.models.granitemoehybrid import modeling_granitemoehybrid
 
+    Norm = modeling_granitemoehybrid.GraniteMoeHybridRMSNormGated
     build = Norm.__init__
     monkeypatch.setattr(Norm, "__init__", lambda self, n, group_size, eps: build(self, n, n, eps))
 
@@ -240,8 +263,16 @@ def damage_the_file(monkeypatch):
     monkeypatch.setattr(export_module, "write_safetensors", write_and_damage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "fault", [swap_up_and_gate, normalise_across_groups, lose_an_attention_window, damage_the_file]
+    "fault",
+    [
+        swap_up_and_gate,
+        leave_the_heads_rows_in_our_order,
+        normalise_across_groups,
+        lose_an_attention_window,
+        damage_the_file,
+    ],
 )
 def test_a_wrong_export_leaves_nothing(tmp_path, monkeypatch, fault):
     source = save_checkpoint(scrambled(pattern="M-*-", n_groups=2), tmp_path / "source")

@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from mamba2_megatron import load_model, save_model
 from mamba2_megatron.cli.main import main
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.interop.formats import Bamba, Wrapped, format_for_export
+from mamba2_megatron.interop.formats import GraniteMoeHybrid, Wrapped, format_for_export
 from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.plugins import import_plugin
 from tests.interop.models import SMALL, assert_same_model, config, random_tokens, scrambled
@@ -44,7 +45,19 @@ def test_a_setting_that_no_format_lists_goes_to_the_wrapper(monkeypatch):
     assert_only_the_wrapper_takes(WithWindow(pattern="M-*-", **SMALL), "model.attn_window=96")
     monkeypatch.setattr(AttentionKind, "settings", (*AttentionKind.settings, "attn_window"))
     assert_only_the_wrapper_takes(WithWindow(pattern="M-*-", **SMALL), "model.attn_window=96")
-    assert isinstance(format_for_export(WithWindow(pattern="M-", **SMALL), "hf"), Bamba)
+    assert isinstance(format_for_export(WithWindow(pattern="M-", **SMALL), "hf"), GraniteMoeHybrid)
+
+
+def test_so_does_a_setting_of_the_experts():
+    @dataclass
+    class WithCapacity(MoeConfig):
+        capacity: float = 1.25
+
+    for router, mlp in [("softmax", "swiglu"), ("sigmoid", "relu2")]:
+        settings = dict(pattern="ME", mlp=mlp)
+        assert format_for_export(config(**settings, moe=MoeConfig(router=router)), "hf").native
+        limited = config(**settings, moe=WithCapacity(router=router))
+        assert isinstance(format_for_export(limited, "hf"), Wrapped)
 
 
 @pytest.mark.usefixtures("private_module_cache")

@@ -8,10 +8,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from mamba2_megatron import load_model
+from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.export import export
 from mamba2_megatron.interop.formats import MambaSsm
-from mamba2_megatron.interop.formats.base import Settings
+from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.model.size import parameter_count
 from tests.interop.models import assert_same_model, random_tokens, scrambled
 
@@ -20,6 +21,14 @@ pytest.importorskip("transformers", "5.23", reason="older ones normalise groups 
 COMMON = dict(vocab_size=272, hidden_size=32)
 PAIRS = dict(num_hidden_layers=2, num_attention_heads=4, intermediate_size=48)
 MAMBA2 = dict(num_hidden_layers=2, num_heads=8, head_dim=8, state_size=8, chunk_size=16)
+NEMOTRON = dict(mamba_num_heads=6, mamba_head_dim=12, n_groups=2, ssm_state_size=8, chunk_size=16)
+NEMOTRON |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=16, intermediate_size=48)
+NEMOTRON_EXPERTS = dict(n_routed_experts=6, num_experts_per_tok=3, routed_scaling_factor=2.5)
+NEMOTRON_EXPERTS |= dict(moe_intermediate_size=24, moe_shared_expert_intermediate_size=40)
+GRANITE = PAIRS | dict(layer_types=["mamba", "attention"], shared_intermediate_size=40)
+GRANITE |= dict(num_key_value_heads=2, mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=16)
+GRANITE |= dict(embedding_multiplier=3, residual_multiplier=0.22, logits_scaling=6)
+GRANITE |= dict(attention_multiplier=0.7)
 THEIRS = {
     "mamba2": ("mamba2", MAMBA2),
     "mamba2-tied": ("mamba2", MAMBA2 | dict(n_groups=1, tie_word_embeddings=True)),
@@ -35,29 +44,37 @@ THEIRS = {
             mamba_chunk_size=16,
         ),
     ),
-    "nemotron_h": (
+    "nemotron_h": ("nemotron_h", NEMOTRON | dict(hybrid_override_pattern="M*-")),
+    "nemotron_h-sparse": (
         "nemotron_h",
-        dict(
-            hybrid_override_pattern="M*-",
-            mamba_num_heads=8,
-            mamba_head_dim=12,
-            ssm_state_size=8,
-            num_attention_heads=4,
-            num_key_value_heads=2,
-            head_dim=16,
-            intermediate_size=48,
-        ),
+        NEMOTRON | NEMOTRON_EXPERTS | dict(hybrid_override_pattern="ME*-E"),
+    ),
+    "nemotron_h-latent": (
+        "nemotron_h",
+        NEMOTRON | NEMOTRON_EXPERTS | dict(hybrid_override_pattern="M*E", moe_latent_size=16),
+    ),
+    "granite": (
+        "granitemoehybrid",
+        GRANITE | dict(num_local_experts=0, position_embedding_type="rope"),
+    ),
+    "granite-sparse": (
+        "granitemoehybrid",
+        GRANITE | dict(num_local_experts=5, num_experts_per_tok=3, tie_word_embeddings=True),
     ),
 }
+
+
+def their_config(name):
+    kind, settings = THEIRS[name]
+    return transformers.AutoConfig.for_model(kind, **COMMON, **settings)
 
 
 @torch.no_grad()
 def saved_by_transformers(name, folder, dtype=torch.float32):
     torch.manual_seed(0)
-    kind, settings = THEIRS[name]
-    config = transformers.AutoConfig.for_model(kind, **COMMON, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for weight in model.parameters():
+    model = transformers.AutoModelForCausalLM.from_config(their_config(name)).eval()
+    routers_biases = [t for name, t in model.named_buffers() if name.endswith("correction_bias")]
+    for weight in (*model.parameters(), *routers_biases):
         weight += torch.randn_like(weight) * weight.shape[-1] ** -0.5
     model.to(dtype).save_pretrained(folder, max_shard_size="40KB")
     return model.float()
@@ -72,9 +89,10 @@ def edit_settings(folder, changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", THEIRS)
 def test_what_transformers_saved_is_the_same_function_and_goes_back(tmp_path, name):
-    theirs, tokens = saved_by_transformers(name, tmp_path / "in"), random_tokens(2, 70)
+    theirs, tokens = saved_by_transformers(name, tmp_path / "in"), random_tokens(1, 200)
     torch.testing.assert_close(
         load_model(tmp_path / "in")(tokens), theirs(tokens).logits, rtol=0, atol=1e-4
     )
@@ -107,13 +125,23 @@ def test_dtypes(tmp_path):
         ("llama", {"rope_scaling": {"type": "linear"}}),
         ("llama", {"attention_bias": True}),
         ("bamba", {"mamba_conv_bias": False}),
-        ("nemotron_h", {"layers_block_type": ["mamba", "moe", "mlp"]}),
+        ("nemotron_h", {"layers_block_type": ["mamba", "mamba1", "mlp"]}),
         ("nemotron_h", {"sliding_window": 16}),
-        ("nemotron_h", {"mamba_num_heads": 7}),
+        ("nemotron_h", {"intermediate_size": [48]}),
+        ("nemotron_h-sparse", {"n_group": 2}),
+        ("nemotron_h-sparse", {"norm_topk_prob": False}),
+        ("nemotron_h-sparse", {"n_shared_experts": 2}),
+        ("granite", {"position_embedding_type": "alibi"}),
+        ("granite", {"layer_types": ["mamba"]}),
+        ("granite", {"mamba_proj_bias": True}),
+        ("granite", {"rope_parameters": {"rope_type": "yarn"}}),
     ],
 )
 def test_a_setting_that_we_cannot_honour_is_refused_by_name(tmp_path, name, changes):
-    saved_by_transformers(name, tmp_path)
+    if "tie_word_embeddings" in changes:  # only the weights show that this is wrong
+        saved_by_transformers(name, tmp_path)
+    else:
+        their_config(name).save_pretrained(tmp_path)
     edit_settings(tmp_path, changes)
     with pytest.raises(UserError) as caught:
         load_model(tmp_path)
@@ -170,8 +198,9 @@ def test_a_pickle_loads_as_weights_only(exported, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "changed"),
     [
-        (dict(pattern="M*"), "model.layers.0.feed_forward.down_proj.weight"),
+        (dict(pattern="M*"), "model.layers.0.shared_mlp.output_linear.weight"),
         (dict(pattern="*-", mlp="relu2", rotary_fraction=0.0), "lm_head.weight"),
+        (dict(pattern="*E", moe=MoeConfig(router="softmax")), "only the shared expert's zeros"),
     ],
 )
 def test_fillers_and_copies_that_have_changed_are_kept(exported, settings, changed):

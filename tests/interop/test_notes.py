@@ -15,7 +15,7 @@ from tests.interop.models import assert_same_model, scrambled
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_version_of_an_exports_note_is_read(exported, version):
     model = scrambled(pattern="M*", attn_kv_heads=4)
-    folder = exported(model, check=False)
+    folder = exported(model, check=False, model_class="Bamba")  # as those exports were
     shutil.copy(Path(__file__).parent / f"notes/version_{version}.json", folder / NOTE)
     assert_same_model(load_model(folder), model)  # without the fillers
     source = open_source(folder)

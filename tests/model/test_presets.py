@@ -19,6 +19,9 @@ PARAMETERS = {
     "mamba2_1_3b": 1_343_757_312,
     "mamba2_2_7b": 2_702_599_680,
     "mamba2_attn_2_7b": 2_697_590_880,
+    "nemotron_3_nano_4b": 3_973_556_832,
+    "nemotron_3_nano_30b": 31_577_937_344,
+    "granite_4_h_tiny": 6_939_037_248,
     # These hold a preset still, since checkpoints depend on it.
     "mamba2_mlp_2_7b": 2_674_042_880,
     "mamba2_mlp_attn_2_7b": 2_618_044_480,

@@ -1,76 +1,77 @@
 """transformers' Bamba: pairs of a mixer, which is Mamba-2 or attention, and SwiGLU."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.interop.formats.base import Format, Settings, attention_indices, mixers
+from mamba2_megatron.interop.formats import rotary
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
-from mamba2_megatron.interop.formats.kinds import (
-    ATTENTION,
-    MAMBA,
-    MAMBA_SETTINGS,
-    MLP,
-)
-from mamba2_megatron.interop.formats.llama import Llama, read_pairs, write_pairs
+from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP, attention_indices, mixers
+from mamba2_megatron.interop.formats.pairs import HybridPairs, read_heads, read_mamba_head_dim
+from mamba2_megatron.interop.formats.serving import Unserved
+from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
 from mamba2_megatron.model.layers.mlp import MlpKind
 
 
-class Bamba(Format):
-    class_name, model_type = "BambaForCausalLM", "bamba"
-    embedding, layers, final_norm = "model.embed_tokens", "model.layers", "model.final_layernorm"
-    modules: ClassVar = {
-        MAMBA: ("input_layernorm", "mamba"),
-        ATTENTION: ("input_layernorm", "self_attn"),
-        MLP: ("pre_ff_layernorm", "feed_forward"),
-    }
+class Bamba(HybridPairs):
+    name = "Bamba"
+    class_name = "BambaForCausalLM"
+    model_type = "bamba"
+
     kinds = Mamba2Kind, AttentionKind, MlpKind
-    any_value = Llama.any_value | MAMBA_SETTINGS | {"rotary_fraction"}
-    only_value: ClassVar = Format.only_value | dict(attn_conv=0, mlp="swiglu")
+    keys: ClassVar = HybridPairs.keys | {
+        "vocab_size": ("vocab_size", 128000),
+        "norm_eps": ("rms_norm_eps", 1e-5),
+        "mlp_width": ("intermediate_size", 14336),
+    }
+    constants: ClassVar = HybridPairs.constants | {"mlp_bias": False}
+    rotates_whole_heads = False
+
+    final_norm = "model.final_layernorm"
+    modules: ClassVar = {
+        MAMBA: ("input_layernorm", "mamba."),
+        ATTENTION: ("input_layernorm", "self_attn."),
+        MLP: ("pre_ff_layernorm", "feed_forward."),
+    }
 
     def fit(self, config: ModelConfig) -> Fitted:
         return fit(config, pairs=True, attention=True)
 
-    def depth(self, config: ModelConfig) -> int:
-        return 2
+    def unserved_by_vllm(self, config: ModelConfig) -> Unserved | None:
+        return Unserved("it dropped Bamba after version 0.23")
 
-    def write(self, config: ModelConfig) -> dict[str, Any]:
+    def unserved_by_llama_cpp(self, config: ModelConfig) -> Unserved | None:
+        if config.rotary_dim == 0:
+            return Unserved("it always gives Bamba rotary positions", is_silent=True)
+        return super().unserved_by_llama_cpp(config)
+
+    def _write(self, config: ModelConfig) -> dict[str, Any]:
         fraction = config.rotary_dim / config.attn_head_dim
         if int(fraction * config.attn_head_dim) < config.rotary_dim:  # Bamba rounds down
             fraction = math.nextafter(fraction, 1)
-        settings = write_pairs(config)
-        settings["rope_parameters"]["partial_rotary_factor"] = fraction
-        return settings | {
-            "partial_rotary_factor": fraction,  # for 4.x
+        share = {"partial_rotary_factor": fraction}
+        return {
+            **super()._write(config),
+            **rotary.write_section(config.rotary_base, {"rope_type": "default"} | share),
+            **share,  # for 4.x
+            "head_dim": config.attn_head_dim,
             "attn_layer_indices": attention_indices(config.pattern[::2]),
-            "mamba_d_state": config.d_state,
-            "mamba_n_heads": config.ssd_heads,
-            "mamba_d_head": config.head_dim,
-            "mamba_n_groups": config.n_groups,
-            "mamba_expand": config.expand,
-            "mamba_d_conv": config.d_conv,
-            "mamba_conv_bias": True,
-            "mamba_proj_bias": False,
         }
 
-    def read(self, settings: Settings) -> ModelConfig:
-        settings.require(mamba_conv_bias=True, mamba_proj_bias=False)
-        settings.require_no_step_limit("time_step_limit")
-        defaults = {"vocab_size": 128000, "intermediate_size": 14336, "rms_norm_eps": 1e-5}
-        shared = read_pairs(settings, defaults | {"num_key_value_heads": 8})
+    def _read(self, settings: Settings, config: ModelConfig) -> ModelConfig:
+        section, base = rotary.read_section(settings)
+        rotary.require_unscaled(section)
+        fraction = section.get("partial_rotary_factor", settings.get("partial_rotary_factor", 0.5))
+        heads = read_heads(settings, config, kv_heads=8)
         layers = settings.size("num_hidden_layers", 32)
-        expand, head_dim = settings.size("mamba_expand", 2), shared["attn_head_dim"]
-        fraction = settings.get("partial_rotary_factor", 0.5)
-        fraction = settings.rotary()[0].get("partial_rotary_factor", fraction)
-        return ModelConfig(
+        return replace(
+            config,
             pattern=MLP.join(mixers(layers, settings.get("attn_layer_indices", []))) + MLP,
-            d_state=settings.size("mamba_d_state", 256),
-            head_dim=expand * shared["d_model"] // settings.size("mamba_n_heads", 128),
-            n_groups=settings.size("mamba_n_groups", 1),
-            expand=expand,
-            d_conv=settings.size("mamba_d_conv", 4),
-            rotary_fraction=int(fraction * head_dim) / head_dim,
-            **shared,
+            head_dim=read_mamba_head_dim(settings, config),
+            rotary_fraction=int(fraction * heads["attn_head_dim"]) / heads["attn_head_dim"],
+            rotary_base=base,
+            **heads,
         )

@@ -1,22 +1,40 @@
-"""What the formats share: a table of tensor names, and a strict way to read settings."""
+"""What a format is: tables of the settings and the tensors that one class of a library has."""
 
-import json
-import math
 from abc import ABC, abstractmethod
-from dataclasses import fields
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, ClassVar
 
 from mamba2_megatron.config.ablation import AblationConfig
-from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.config.model import TRAINING_SETTINGS, ModelConfig
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
-from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP
+from mamba2_megatron.interop.formats.kinds import ATTENTION, EXPERTS, MAMBA, MLP
+from mamba2_megatron.interop.formats.rows import Rows
+from mamba2_megatron.interop.formats.serving import Unserved
+from mamba2_megatron.interop.formats.settings import Key, Settings
 from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 EMBEDDING, HEAD = "embedding.weight", "lm_head.weight"
 GROUPED_NORM_SINCE = "5.23.0"  # older versions of transformers normalise across all the groups
+
+# Every class takes these: the first is its layers, and the rest do not change the function.
+ALWAYS_EXPRESSED = frozenset({"pattern", "plugins", *TRAINING_SETTINGS})
+# With these values a setting does nothing, so a class that lacks it loses nothing.
+NEUTRAL = {
+    "ablation": AblationConfig(),
+    "options": {},
+    "attn_conv": 0,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "attention_multiplier": None,
+    "logits_scaling": 1,
+    "moe.latent_width": None,
+    "moe.routed_scale": 1,
+}
+INNER_WIDTH = frozenset({"expand", "mamba_heads"})
+
 SEPARATE_PROJECTIONS = {
     ATTENTION: {
         "in_proj.weight.q": "q_proj.weight",
@@ -32,52 +50,6 @@ SEPARATE_PROJECTIONS = {
 }
 
 
-class Settings:
-    """The content of a config.json, over the defaults of the class that it is for."""
-
-    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
-        self.values, self.prefix = values, prefix
-
-    def get(self, key: str, default: Any) -> Any:
-        """`default` also gives the type. A null means the default, as it does to transformers."""
-        value = self.values.get(key)
-        if value is None:
-            return default
-        if type(value) is not type(default) and (type(value), type(default)) != (int, float):
-            raise self.refusal(key, f"a value like {json.dumps(default)}")
-        return type(default)(value)
-
-    def size(self, key: str, default: int) -> int:
-        if (value := self.get(key, default)) < 1:
-            raise self.refusal(key, "1 or more")
-        return value
-
-    def section(self, key: str) -> "Settings":
-        return Settings(self.get(key, {}), f"{self.prefix}{key}.")
-
-    def require(self, **only: Any) -> None:
-        """Refuse other values of settings for which our model has only their default."""
-        for key, value in only.items():
-            if self.values.get(key) not in (None, value):
-                raise self.refusal(key, json.dumps(value))
-
-    def require_no_step_limit(self, key: str) -> None:
-        # transformers 5 spells infinity as an object, to keep the file valid JSON.
-        if self.values.get(key) not in (None, [0, math.inf], [0, {"__float__": "Infinity"}]):
-            raise self.refusal(key, "[0, Infinity]")
-
-    def rotary(self) -> tuple["Settings", float]:
-        """The rotary section and base, from the place of either major version of transformers."""
-        for key in ("rope_scaling", "rope_parameters"):
-            self.section(key).require(rope_type="default", type="default")
-        section = self.section("rope_parameters")
-        return section, section.get("rope_theta", self.get("rope_theta", 10000.0))
-
-    def refusal(self, key: str, supported: str) -> UserError:
-        found = json.dumps(self.values[key]) if key in self.values else "not set"
-        return UserError(f"{self.prefix}{key} is {found}, and this package supports {supported}.")
-
-
 class Format(ABC):
     """One model class of another library.
 
@@ -85,70 +57,131 @@ class Format(ABC):
     setting, cannot be lost in an export.
     """
 
+    name: ClassVar[str]  # as --class spells it
     class_name: ClassVar[str]
     model_type: ClassVar[str]
     native: ClassVar[bool] = True  # the class is part of transformers
     library_name: ClassVar[str] = "transformers"  # as a model card spells it
 
+    # What it can express. The tables serve to choose a class, to write and to read.
     kinds: ClassVar[tuple[type[LayerKind], ...]]  # exactly these, and none of their subclasses
-    any_value: ClassVar[frozenset[str]]  # the model settings that it expresses whatever they are
-    only_value: ClassVar[dict[str, Any]] = {
-        "ablation": AblationConfig(),
-        "options": {},
-        "mamba_heads": None,
-        "embedding_multiplier": 1,
-        "residual_multiplier": 1,
-        "attention_multiplier": None,
-        "logits_scaling": 1,
-    }
+    keys: ClassVar[dict[str, Key]] = {}  # our settings that it has too
+    expert_keys: ClassVar[dict[str, Key]] = {}  # likewise of `model.moe`, in a model with experts
+    translated: ClassVar[frozenset[str]] = frozenset()  # ours that `_write` and `_read` convert
+    only_value: ClassVar[dict[str, Any]] = {}  # ours that it fixes
+    constants: ClassVar[dict[str, Any]] = {}  # its own that our model fixes
 
     # Their names for the modules.
     embedding: ClassVar[str]
     layers: ClassVar[str]
     final_norm: ClassVar[str]
     head: ClassVar[str] = "lm_head"
+    # Of a layer's norm, and of what comes before each of its mixer's weights.
     modules: ClassVar[dict[str, tuple[str, str]]] = dict.fromkeys(
-        [MAMBA, ATTENTION, MLP], ("norm", "mixer")
+        [MAMBA, ATTENTION, MLP, EXPERTS], ("norm", "mixer.")
     )
     renamed: ClassVar[dict[str, dict[str, str]]] = SEPARATE_PROJECTIONS  # inside a mixer
-    aliases: ClassVar[dict[str, str]] = {}  # other spellings of the start of a name
+    aliases: ClassVar[dict[str, str]] = {}  # other spellings of a part of a name
+    dropped: ClassVar[dict[str, str]] = {}  # what an import leaves out, by the start of its names
+
+    # Settings.
 
     def unsupported_reason(self, config: ModelConfig) -> str | None:
         """What keeps the class from computing exactly this model, if anything does."""
         for kind in config.kinds.values():
             if type(kind) not in self.kinds:
                 return kind.description
-        harmless = self.any_value | config.unread_settings()
-        for name in (field.name for field in fields(config) if field.name not in harmless):
-            value = getattr(config, name)
-            if name not in self.only_value or value != self.only_value[name]:
-                return f"model.{name}={value}"
-        return self.unsupported_shape(config)
+        any_value = {*self.keys, *(f"moe.{name}" for name in self.expert_keys), *self.translated}
+        any_value |= ALWAYS_EXPRESSED | config.unread_settings()
+        unlisted = _unlisted(config, any_value, NEUTRAL | self.only_value)
+        return next(unlisted, None) or self.unsupported_shape(config)
 
     def unsupported_shape(self, config: ModelConfig) -> str | None:
         """The class's rules that span several settings."""
+        if MAMBA in config.pattern and config.d_inner % config.d_model:
+            return f"an inner width of {config.d_inner}, which is no multiple of model.d_model"
         return None
-
-    @abstractmethod
-    def write(self, config: ModelConfig) -> dict[str, Any]:
-        """The settings in config.json for a model that has been fitted."""
-
-    @abstractmethod
-    def read(self, settings: Settings) -> ModelConfig:
-        """The inverse of `write`. Refuses any setting that would make it another function."""
 
     def fit(self, config: ModelConfig) -> Fitted:
         """The same function, in a shape that the class accepts."""
         return fit(config)
 
+    def write(self, config: ModelConfig) -> dict[str, Any]:
+        """The settings in config.json for a model that has been fitted."""
+        explicit = with_defaults_written_out(config)
+        written = {key: getattr(explicit, ours) for ours, (key, _) in self.keys.items()}
+        if EXPERTS in config.pattern:
+            written |= {
+                key: getattr(explicit.moe, ours) for ours, (key, _) in self.expert_keys.items()
+            }
+        return written | self.constants | self._write(config)
+
+    def read(self, settings: Settings) -> ModelConfig:
+        """The inverse of `write`. Refuses any setting that would make it another function."""
+        settings.require(**self.constants)
+        fixed = {name: value for name, value in self.only_value.items() if "." not in name}
+        config = self._read(settings, ModelConfig(**settings.read(self.keys), **fixed))
+        usual = ModelConfig()
+        return replace(config, **{name: getattr(usual, name) for name in config.unread_settings()})
+
+    @abstractmethod
+    def _write(self, config: ModelConfig) -> dict[str, Any]:
+        """What the tables do not cover."""
+
+    @abstractmethod
+    def _read(self, settings: Settings, config: ModelConfig) -> ModelConfig:
+        """Complete the `config` that the tables gave."""
+
+    # Tensors.
+
     def depth(self, config: ModelConfig) -> int:
         """How many of our layers make one of theirs."""
         return 1
+
+    def tensors(self, config: ModelConfig) -> dict[str, list[Rows]]:
+        """Each of their tensors, as a stack of the rows of ours."""
+        stacks: dict[str, list[Rows]] = {}
+        for part in param_specs(config):
+            self._stack(stacks, self._name(part, config), part, config)
+        return stacks
+
+    def stored_as(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        """A tensor's name as `tensors` spells it, or the name of each of its first dimension."""
+        for alias, usual in self.aliases.items():
+            name = name.replace(alias, usual)
+        return [name]
+
+    def _stack(
+        self, stacks: dict[str, list[Rows]], name: str, part: ParamSpec, config: ModelConfig
+    ) -> None:
+        """Give one of our weights its place in the tensor `name`."""
+        stacks.setdefault(name, []).append(Rows.of(part))
+
+    def _name(self, part: ParamSpec, config: ModelConfig) -> str:
+        ends = {EMBEDDING: self.embedding, "norm_f.weight": self.final_norm, HEAD: self.head}
+        if part.name in ends:
+            return f"{ends[part.name]}.weight"
+        _, index, module, inner = part.name.split(".", 3)
+        letter, layer = config.pattern[int(index)], int(index) // self.depth(config)
+        norm, mixer = self.modules[letter]
+        if module == "norm":
+            return f"{self.layers}.{layer}.{norm}.weight"
+        stacked = inner.removesuffix(f".{part.part}")
+        renamed = self.renamed.get(letter, {})
+        return f"{self.layers}.{layer}.{mixer}{renamed.get(inner, renamed.get(stacked, stacked))}"
+
+    # Where a fitted model runs.
 
     def least_transformers(self, config: ModelConfig) -> str | None:
         """The version before which transformers would load this as another function."""
         grouped = self.native and MAMBA in config.pattern and config.n_groups > 1
         return GROUPED_NORM_SINCE if grouped else None
+
+    def unserved_by_vllm(self, config: ModelConfig) -> Unserved | None:
+        return None
+
+    def unserved_by_llama_cpp(self, config: ModelConfig) -> Unserved | None:
+        return None
 
     def loading_code(self, config: ModelConfig) -> str:
         """For the model card."""
@@ -170,6 +203,11 @@ class Format(ABC):
                 f"To fit {self.class_name}, it has all-zero layers: {fitted.fillers} of "
                 f"{len(fitted.origins)}. They change no output, and do not learn in fine-tuning."
             )
+        if fitted.adds_shared_expert:
+            found.append(
+                f"To fit {self.class_name}, it has all-zero shared experts. They change no output, "
+                "and do not learn in fine-tuning."
+            )
         if fitted.copies_head:
             found.append(
                 f"{self.class_name} cannot tie weights, so the LM head is a copy of the embedding. "
@@ -177,53 +215,28 @@ class Format(ABC):
             )
         return found
 
-    def tensors(self, config: ModelConfig) -> dict[str, list[ParamSpec]]:
-        """Each of their tensors, as a stack of the rows of ours."""
-        stacks: dict[str, list[ParamSpec]] = {}
-        for part in param_specs(config):
-            stacks.setdefault(self._name(part, config), []).append(part)
-        return stacks
 
-    def canonical(self, name: str) -> str:
-        """A tensor's name as `tensors` spells it."""
-        for alias, usual in self.aliases.items():
-            if name.startswith(alias):
-                name = usual + name.removeprefix(alias)
-        return name
-
-    def _name(self, part: ParamSpec, config: ModelConfig) -> str:
-        ends = {EMBEDDING: self.embedding, "norm_f.weight": self.final_norm, HEAD: self.head}
-        if part.name in ends:
-            return f"{ends[part.name]}.weight"
-        _, index, module, inner = part.name.split(".", 3)
-        letter, layer = config.pattern[int(index)], int(index) // self.depth(config)
-        norm, mixer = self.modules[letter]
-        if module == "norm":
-            return f"{self.layers}.{layer}.{norm}.weight"
-        stacked = inner.removesuffix(f".{part.part}")
-        renamed = self.renamed.get(letter, {})
-        return f"{self.layers}.{layer}.{mixer}.{renamed.get(inner, renamed.get(stacked, stacked))}"
+def _unlisted(
+    group: Any, any_value: set[str], only_value: dict[str, Any], prefix: str = ""
+) -> Iterator[str]:
+    """The settings of a model, or of a group within it, that the tables do not allow."""
+    for field in fields(group):
+        name, value = prefix + field.name, getattr(group, field.name)
+        if name in any_value or (name in only_value and value == only_value[name]):
+            continue
+        if is_dataclass(value) and name not in only_value:
+            yield from _unlisted(value, any_value, only_value, f"{name}.")
+        else:
+            yield f"model.{name}={value}"
 
 
-def lock_out_old_transformers(settings: dict[str, Any], least: str) -> dict[str, dict[str, Any]]:
-    """The `configuration_files`, of which transformers reads the newest that its version allows.
-
-    The one for old versions names an activation that does not exist, so their error spells out the
-    reason.
-    """
-    reason = f"several groups need transformers>={least}"
-    refusal = {key: reason for key in ("hidden_act", "mamba_hidden_act") if key in settings}
-    return {"config.0.0.0.json": settings | refusal, f"config.{least}.json": settings}
-
-
-def stacked_shape(parts: list[ParamSpec]) -> tuple[int, ...]:
-    """Of one of the tensors that `Format.tensors` lists."""
-    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-
-
-def mixers(layers: int, attention: list[int]) -> list[str]:
-    return [ATTENTION if index in attention else MAMBA for index in range(layers)]
-
-
-def attention_indices(pattern: str) -> list[int]:
-    return [index for index, letter in enumerate(pattern) if letter == ATTENTION]
+def with_defaults_written_out(config: ModelConfig) -> ModelConfig:
+    return replace(
+        config,
+        expand=max(config.d_inner // config.d_model, 1),
+        mamba_heads=config.ssd_heads,
+        attn_heads=config.query_heads,
+        attn_kv_heads=config.kv_heads,
+        mlp_width=config.d_mlp,
+        moe=replace(config.moe, expert_width=config.moe.expert_width or config.d_model),
+    )

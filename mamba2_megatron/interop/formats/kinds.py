@@ -1,14 +1,19 @@
-"""The layer kinds that other libraries have too, and the settings that their classes share."""
+"""The letters of the layer kinds that other libraries have too."""
 
 from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
 from mamba2_megatron.model.layers.mlp import MlpKind
+from mamba2_megatron.model.layers.moe import MoeKind
 
 MAMBA = Mamba2Kind.letter
 ATTENTION = AttentionKind.letter
 MLP = MlpKind.letter
+EXPERTS = MoeKind.letter
 
-# Spelt out, and not taken from the kinds: a setting that a kind gains must not count as written.
-MODEL_SETTINGS = frozenset({"pattern", "vocab_size", "d_model", "tie_embeddings", "plugins"})
-MAMBA_SETTINGS = frozenset({"d_state", "head_dim", "n_groups", "expand", "d_conv"})
-ATTENTION_SETTINGS = frozenset({"attn_head_dim", "attn_heads", "attn_kv_heads", "rotary_base"})
+
+def mixers(layers: int, attention: list[int]) -> list[str]:
+    return [ATTENTION if index in attention else MAMBA for index in range(layers)]
+
+
+def attention_indices(pattern: str) -> list[int]:
+    return [index for index, letter in enumerate(pattern) if letter == ATTENTION]

@@ -1,42 +1,56 @@
 """mamba_ssm's MambaLMHeadModel: mixers, each followed by SwiGLU or none of them."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.interop.formats.base import Format, Settings, attention_indices, mixers
+from mamba2_megatron.interop.formats.base import INNER_WIDTH, Format, with_defaults_written_out
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
-from mamba2_megatron.interop.formats.kinds import (
-    ATTENTION,
-    ATTENTION_SETTINGS,
-    MAMBA,
-    MAMBA_SETTINGS,
-    MLP,
-    MODEL_SETTINGS,
-)
+from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP, attention_indices, mixers
+from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
 from mamba2_megatron.model.layers.mlp import MlpKind
 
-NORM_EPS = 1e-5  # its configuration has no place for another
 MLP_MULTIPLE = 128  # it rounds the MLP's width up to this
+SSM_KEYS = {
+    "d_state": ("d_state", 128),
+    "head_dim": ("headdim", 64),
+    "n_groups": ("ngroups", 1),
+    "expand": ("expand", 2),
+    "d_conv": ("d_conv", 4),
+}
+# The library's defaults for these are the opposite.
+ATTENTION_CONSTANTS = {"causal": True, "qkv_proj_bias": False, "out_proj_bias": False}
 
 
 class MambaSsm(Format):
-    class_name, model_type = "MambaLMHeadModel", "mamba_ssm"
+    name = model_type = "mamba_ssm"
+    class_name = "MambaLMHeadModel"
     native = False
     library_name = "mamba-ssm"
-    embedding, layers, final_norm = "backbone.embedding", "backbone.layers", "backbone.norm_f"
-    modules: ClassVar = Format.modules | {MLP: ("norm2", "mlp")}
-    renamed: ClassVar = {MLP: {"in_proj.weight": "fc1.weight", "out_proj.weight": "fc2.weight"}}
+
     kinds = Mamba2Kind, AttentionKind, MlpKind
-    any_value = MODEL_SETTINGS | MAMBA_SETTINGS | ATTENTION_SETTINGS
-    any_value |= {"attn_conv", "rotary_fraction", "mlp_width"}
-    only_value: ClassVar = Format.only_value | dict(norm_eps=NORM_EPS, mlp="swiglu")
+    keys: ClassVar = {
+        "vocab_size": ("vocab_size", 50277),
+        "d_model": ("d_model", 2560),
+        "tie_embeddings": ("tie_embeddings", True),
+    }
+    translated = INNER_WIDTH | {*SSM_KEYS, "mlp_width", "rotary_fraction", "rotary_base"}
+    translated |= {"attn_heads", "attn_kv_heads", "attn_head_dim", "attn_conv"}
+    only_value: ClassVar = {"norm_eps": 1e-5, "mlp": "swiglu"}
+    constants: ClassVar = {"rms_norm": True}
+
+    embedding = "backbone.embedding"
+    layers = "backbone.layers"
+    final_norm = "backbone.norm_f"
+    modules: ClassVar = Format.modules | {MLP: ("norm2", "mlp.")}
+    renamed: ClassVar = {MLP: {"in_proj.weight": "fc1.weight", "out_proj.weight": "fc2.weight"}}
 
     def unsupported_shape(self, config: ModelConfig) -> str | None:
         if MLP in config.pattern and config.d_mlp % MLP_MULTIPLE:
             return f"model.mlp_width={config.d_mlp}, which is no multiple of {MLP_MULTIPLE}"
-        return None
+        return super().unsupported_shape(config)
 
     def loading_code(self, config: ModelConfig) -> str:
         return (
@@ -50,7 +64,7 @@ class MambaSsm(Format):
     def depth(self, config: ModelConfig) -> int:
         return 2 if MLP in config.pattern else 1
 
-    def write(self, config: ModelConfig) -> dict[str, Any]:
+    def _write(self, config: ModelConfig) -> dict[str, Any]:
         kinds = config.pattern.replace(MLP, "")
         attention = {
             "num_heads": config.query_heads,
@@ -59,43 +73,28 @@ class MambaSsm(Format):
             "d_conv": config.attn_conv,
             "rotary_emb_dim": config.rotary_dim,
             "rotary_emb_base": config.rotary_base,
-            "causal": True,
-            "qkv_proj_bias": False,
-            "out_proj_bias": False,
         }
+        explicit = with_defaults_written_out(config)
+        ssm = {key: getattr(explicit, ours) for ours, (key, _) in SSM_KEYS.items()}
         return {
-            "d_model": config.d_model,
             "d_intermediate": config.d_mlp if MLP in config.pattern else 0,
             "n_layer": len(kinds),
-            "vocab_size": config.vocab_size,
             "pad_vocab_size_multiple": 1,
-            "tie_embeddings": config.tie_embeddings,
-            "ssm_cfg": {
-                "layer": "Mamba2",
-                "d_state": config.d_state,
-                "headdim": config.head_dim,
-                "ngroups": config.n_groups,
-                "expand": config.expand,
-                "d_conv": config.d_conv,
-            },
+            "ssm_cfg": {"layer": "Mamba2"} | ssm,
             "attn_layer_idx": attention_indices(kinds),
-            "attn_cfg": attention if ATTENTION in kinds else {},
-            "rms_norm": True,
+            "attn_cfg": attention | ATTENTION_CONSTANTS if ATTENTION in kinds else {},
             "residual_in_fp32": True,
             "fused_add_norm": True,
         }
 
-    def read(self, settings: Settings) -> ModelConfig:
-        settings.require(rms_norm=True)
-        width, mlp_width = settings.size("d_model", 2560), settings.get("d_intermediate", 0)
+    def _read(self, settings: Settings, config: ModelConfig) -> ModelConfig:
+        width, mlp_width = config.d_model, settings.get("d_intermediate", 0)
         kinds = mixers(settings.size("n_layer", 64), settings.get("attn_layer_idx", []))
         multiple = settings.size("pad_vocab_size_multiple", 8)
-        return ModelConfig(
+        return replace(
+            config,
             pattern="".join(kind + (MLP if mlp_width else "") for kind in kinds),
-            vocab_size=_round_up(settings.size("vocab_size", 50277), multiple),
-            d_model=width,
-            tie_embeddings=settings.get("tie_embeddings", True),
-            norm_eps=NORM_EPS,
+            vocab_size=_round_up(config.vocab_size, multiple),
             mlp_width=_round_up(mlp_width, MLP_MULTIPLE) or None,
             **(_read_mamba(settings.section("ssm_cfg"), width) if MAMBA in kinds else {}),
             **(_read_attention(settings.section("attn_cfg"), width) if ATTENTION in kinds else {}),
@@ -105,22 +104,15 @@ class MambaSsm(Format):
 def _read_mamba(settings: Settings, width: int) -> dict[str, Any]:
     if settings.get("layer", "Mamba1") != "Mamba2":
         raise settings.refusal("layer", '"Mamba2", not Mamba-1')
-    expand = settings.size("expand", 2)
-    settings.require(bias=False, conv_bias=True, D_has_hdim=False, d_ssm=expand * width)
+    found = settings.read(SSM_KEYS)
+    settings.require(bias=False, conv_bias=True, D_has_hdim=False, d_ssm=found["expand"] * width)
     settings.require(rmsnorm=True, norm_before_gate=False)
     settings.require_no_step_limit("dt_limit")
-    return {
-        "d_state": settings.size("d_state", 128),
-        "head_dim": settings.size("headdim", 64),
-        "n_groups": settings.size("ngroups", 1),
-        "expand": expand,
-        "d_conv": settings.size("d_conv", 4),
-    }
+    return found
 
 
 def _read_attention(settings: Settings, width: int) -> dict[str, Any]:
-    # The library's defaults for these three are the opposite of ours.
-    for key, ours in {"causal": True, "qkv_proj_bias": False, "out_proj_bias": False}.items():
+    for key, ours in ATTENTION_CONSTANTS.items():
         if settings.get(key, not ours) != ours:
             raise settings.refusal(key, str(ours).lower())
     heads = settings.size("num_heads", 0)

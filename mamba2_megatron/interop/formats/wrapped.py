@@ -4,8 +4,10 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.interop.formats.base import Format, Settings
+from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.formats.fillers import Fitted
+from mamba2_megatron.interop.formats.serving import Unserved
+from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 MODULE = "modeling_mamba2_megatron"
@@ -26,7 +28,9 @@ class Mamba2MegatronForCausalLM(WrapperForCausalLM):
 
 
 class Wrapped(Format):
-    class_name, model_type = "Mamba2MegatronForCausalLM", "mamba2_megatron"
+    name = "wrapper"
+    class_name = "Mamba2MegatronForCausalLM"
+    model_type = "mamba2_megatron"
     native = False
     embedding = "model.embedding"
     head = "model.lm_head"
@@ -34,6 +38,11 @@ class Wrapped(Format):
     def unsupported_reason(self, config: ModelConfig) -> str | None:
         """It writes every setting, and runs any kind of layer."""
         return None
+
+    def unserved_by_vllm(self, config: ModelConfig) -> Unserved | None:
+        return Unserved("it has no such class")
+
+    unserved_by_llama_cpp = unserved_by_vllm
 
     def loading_code(self, config: ModelConfig) -> str:
         plugins = "".join(f"import {name}\n" for name in config.plugins)
@@ -45,8 +54,8 @@ class Wrapped(Format):
 
     def caveats(self, fitted: Fitted) -> list[str]:
         return [
-            "No class in transformers computes this model, so the folder wraps mamba2-megatron's "
-            "own. Loading it needs that package and trust_remote_code=True.",
+            "The folder wraps mamba2-megatron's own model, and is no class of transformers. "
+            "Loading it needs that package and trust_remote_code=True.",
             *(
                 f"It needs the plugin {name}, which it does not hold. Import that before loading."
                 for name in fitted.config.plugins
@@ -59,7 +68,7 @@ class Wrapped(Format):
     def fit(self, config: ModelConfig) -> Fitted:
         return Fitted(config, config, list(range(len(config.pattern))))
 
-    def write(self, config: ModelConfig) -> dict[str, Any]:
+    def _write(self, config: ModelConfig) -> dict[str, Any]:
         return {
             "auto_map": {
                 "AutoConfig": f"{MODULE}.Mamba2MegatronConfig",
@@ -73,6 +82,10 @@ class Wrapped(Format):
         }
 
     def read(self, settings: Settings) -> ModelConfig:
+        """With even the settings that no layer reads."""
+        return self._read(settings, ModelConfig())
+
+    def _read(self, settings: Settings, config: ModelConfig) -> ModelConfig:
         section = settings.section("model_settings")
         for key in section.values.keys() - {field.name for field in fields(ModelConfig)}:
             raise section.refusal(key, "no such setting. Upgrade mamba2-megatron")
