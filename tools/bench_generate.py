@@ -3,8 +3,8 @@
     python tools/bench_generate.py --output generate.json
     python tools/bench_generate.py --model mamba2_780m --batch 8 --kernels --output generate.json
 
-Both have the same random bf16 weights, and neither is timed on a prompt. Our time includes sending
-each token to the host, and theirs does not. Our state is in fp32, and theirs in bf16.
+Both have the same random bf16 weights. Our time includes sending each token to the host, and theirs
+does not. Our state is in fp32, and theirs in bf16. Hybrids and prefill are timed with no peer.
 """
 
 import argparse
@@ -69,9 +69,9 @@ def peer_step(peer: Any, batch: int, length: int) -> Callable[[Tensor], Tensor]:
     return step
 
 
-def our_ms(model: LanguageModel, batch: int, tokens: int) -> float:
+def our_ms(model: LanguageModel, prompts: list[list[int]], tokens: int) -> float:
     """Between tokens as they reach the caller: the median of a few rounds."""
-    stream = stream_tokens(model, [[row] for row in range(batch)], WINDOW + ROUNDS * tokens)
+    stream = stream_tokens(model, prompts, WINDOW + ROUNDS * tokens)
     arrivals = [time.perf_counter() for _ in stream][WINDOW - 1 :: tokens]
     return statistics.median(b - a for a, b in pairwise(arrivals)) * 1000 / tokens
 
@@ -86,8 +86,14 @@ def difference(decoder: Decoder, step: Callable[[Tensor], Tensor], batch: int) -
 def measure(
     model: LanguageModel, peer: Any, batch: int, args: argparse.Namespace
 ) -> dict[str, Any]:
-    ms = our_ms(model, batch, args.tokens)
+    prompts = torch.randint(256, (batch, args.prompt)).tolist()
+    ms = our_ms(model, prompts, args.tokens)
     found: dict[str, Any] = {"ms_per_step": ms, "tokens_per_s": batch * 1000 / ms}
+    if args.prompt > 1:
+        prefill_ms = wall_ms(
+            partial(Decoder(model, batch, args.prompt).prefill, prompts), 1, ROUNDS
+        )
+        found["prefill_tokens_per_s"] = batch * args.prompt * 1000 / prefill_ms
     decoder = Decoder(model, batch, 3 * WINDOW)
     tokens = torch.zeros(batch, dtype=torch.long, device=DEVICE)
     if peer is not None:
@@ -107,6 +113,7 @@ def main() -> None:
     )
     parser.add_argument("--model", nargs="+", default=["mamba2_130m", "mamba2_2_7b"])
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 64])
+    parser.add_argument("--prompt", type=int, default=1, help="its length; above 1, it is timed")
     parser.add_argument("--tokens", type=int, default=4 * WINDOW, help="steps in a round")
     parser.add_argument("--kernels", action="store_true", help="also time each of our kernels")
     parser.add_argument("--no-peer", action="store_true", help="time ours alone")
@@ -118,7 +125,7 @@ def main() -> None:
     torch.manual_seed(0)
     for preset in args.model:
         model = random_model(preset)
-        peer = peer_model(model) if peers else None
+        peer = peer_model(model) if peers and set(model.config.pattern) == {"M"} else None
         for batch in args.batch:
             case = {"model": preset, "batch": batch, **measure(model, peer, batch, args)}
             print({key: value for key, value in case.items() if key != "kernel_ms"}, flush=True)

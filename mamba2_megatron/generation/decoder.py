@@ -11,7 +11,8 @@ from mamba2_megatron.model.decoding import Decoding
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.sequence import SequenceContext
 
-PREFILL_TOKENS = 2048  # of all the rows, in one pass. This bounds the activations.
+# Of all the rows, in one pass. This bounds the activations. With fewer, a GPU waits for Python.
+CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 2048, 16384
 
 
 class Decoder:
@@ -48,7 +49,8 @@ class Decoder:
             if cache is not None:
                 cache.clear()
 
-        piece = piece or max(PREFILL_TOKENS // len(prompts), 64)
+        most_tokens = GPU_PREFILL_TOKENS if tokens.is_cuda else CPU_PREFILL_TOKENS
+        piece = piece or max(most_tokens // len(prompts), 64)
         for start in range(0, length, piece):
             stop = min(start + piece, length)
             positions = torch.arange(start, stop, device=device)

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from mamba2_megatron.kernels.backend import Backend, use_triton
+
 
 class Cache(Protocol):
     """What one layer keeps of the tokens so far. A CUDA graph holds its tensors' addresses."""
@@ -59,8 +61,7 @@ class KVCache:
         scale: float | None = None,
     ) -> Tensor:
         """Keep k and v (b, T, heads, P) at `positions`, and attend under `mask` (b, T, keys)."""
-        self.keys.index_copy_(2, positions, k.transpose(1, 2))
-        self.values.index_copy_(2, positions, v.transpose(1, 2))
+        self._keep(k, v, positions)
         b, T, heads, P = q.shape
         sharing = heads // k.shape[2]
         # The queries of one key head are laid end to end, so that the cache is never copied.
@@ -72,3 +73,28 @@ class KVCache:
         ):
             y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         return y.reshape(b, heads, T, P).transpose(1, 2)
+
+    def attend_causally(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        decoding: Decoding,
+        scale: float | None = None,
+        backend: Backend | None = None,
+    ) -> Tensor:
+        """`attend` under `decoding.mask`. A GPU builds no mask, and reads only the text so far."""
+        if not use_triton("attend_causally", backend, q):
+            return self.attend(q, k, v, decoding.positions, decoding.mask, scale)
+        from mamba2_megatron.kernels.decode.attention import attend_to_cache
+
+        self._keep(k, v, decoding.positions)
+        q = q if q.stride(3) == 1 else q.contiguous()
+        y = q.new_empty(q.shape)
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        attend_to_cache(q, self.keys, self.values, decoding.positions, decoding.padding, y, scale)
+        return y
+
+    def _keep(self, k: Tensor, v: Tensor, positions: Tensor) -> None:
+        self.keys.index_copy_(2, positions, k.transpose(1, 2))
+        self.values.index_copy_(2, positions, v.transpose(1, 2))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from mamba2_megatron.kernels.decode import mamba_step, normed_projection
 from mamba2_megatron.kernels.decode.state import WINDOW, MambaState, MambaWeights
+from mamba2_megatron.model.decoding import Decoding, KVCache
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 8e-3) if GPU else ("cpu", torch.float32, 1e-5)
@@ -105,8 +106,46 @@ def test_normed_projection(monkeypatch, backend, b, K, M, groups, updated):
     assert error(y, normalised * weight @ matrix.double().T) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("backend", "heads", "key_heads", "P", "pieces", "full_grid"),
+    [
+        ("torch", 4, 2, 8, [9, 70, 1], None),
+        pytest.param("triton", 3, 1, 24, [9, 70, 1], 1, marks=[in_interpreter, pytest.mark.slow]),
+        pytest.param("triton", 4, 2, 8, [70, 1], 32, marks=[in_interpreter, pytest.mark.slow]),
+        pytest.param("triton", 32, 8, 128, [9, 700, 1, 1], None, marks=on_gpu),
+        pytest.param("triton", 5, 5, 80, [1500, 1], None, marks=on_gpu),
+        pytest.param("triton", 6, 1, 256, [100, 1], None, marks=on_gpu),
+    ],
+)
+def test_attention_over_the_cache_is_that_of_each_text_alone(
+    monkeypatch, backend, heads, key_heads, P, pieces, full_grid
+):
+    if full_grid:  # which decides among how many programs the keys are split
+        monkeypatch.setattr("mamba2_megatron.kernels.decode.attention.FULL_GRID", full_grid)
+    torch.manual_seed(0)
+    T, padding = sum(pieces), torch.tensor([0, 67], device=DEVICE)
+    qkv = randn(2, T, heads + 2 * key_heads, P, dtype=DTYPE)
+    q, k, v = qkv.split([heads, key_heads, key_heads], dim=2)
+    cache = KVCache(2, key_heads, T + 50, P, q)
+    if backend == "triton":  # it must not read what has not been written
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+    found = []
+    for positions in torch.arange(T, device=DEVICE).split(pieces):
+        own = slice(int(positions[0]), int(positions[-1]) + 1)
+        decoding = Decoding([], positions, own.stop, padding)
+        found.append(cache.attend_causally(q[:, own], k[:, own], v[:, own], decoding, 0.2, backend))
+    found = torch.cat(found, dim=1)
+    assert found.isfinite().all()
+    for row, pad in enumerate(padding.tolist()):
+        text = (t[row, pad:].double().transpose(0, 1) for t in (q, k, v))
+        expected = F.scaled_dot_product_attention(*text, is_causal=True, scale=0.2, enable_gqa=True)
+        assert error(found[row, pad:], expected.transpose(0, 1)) < TOLERANCE
+        assert error(found[row, -1], expected[:, -1]) < TOLERANCE
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("capability", [80, 90, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_kernels_compile_and_overlap_only_from_hopper(capability):
     command = [sys.executable, "-m", "tests.generation.cross_compile", str(capability)]
     env = os.environ | {"TRITON_INTERPRET": "0"}

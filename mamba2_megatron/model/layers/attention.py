@@ -72,8 +72,7 @@ class Attention(Mixer):
         if decoding is None:
             y = attend(q, k, v, context, self.scale)
         else:
-            cache = decoding.caches[self.index].kv
-            y = cache.attend(q, k, v, decoding.positions, decoding.mask, self.scale)
+            y = decoding.caches[self.index].kv.attend_causally(q, k, v, decoding, self.scale)
         return self.out_proj(scatter_sequence(y, heads, context.cp).flatten(2))
 
     def fp8_casters(self) -> tuple[Caster | None, Caster | None]:
