@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
     from mamba2_megatron.evaluation.perplexity import open_samples, perplexity
     from mamba2_megatron.generation.chat import ChatTemplate
-    from mamba2_megatron.generation.limits import check_logits
+    from mamba2_megatron.generation.limits import check_residual
     from mamba2_megatron.interop import load
 
     # Everything that can be refused comes before the weights.
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     files = {name: open_samples(name, settings, config.vocab_size, known) for name in args.data}
     for samples in files.values():
         rows = min(args.batch_size, len(samples), args.limit or len(samples))
-        check_logits(config, rows, samples.config.seq_len, device, dtype)
+        check_residual(config, rows, samples.config.seq_len, device)
     if tasks:
         # Or datasets would report to a server even when a task's files are local.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")

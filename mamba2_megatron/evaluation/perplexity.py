@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from tqdm import tqdm
 
 from mamba2_megatron.config.data import DataConfig
@@ -38,11 +37,10 @@ def perplexity(
     for start in tqdm(range(0, count, batch_size), samples.corpus.name, disable=None, leave=False):
         batch = samples.read(range(start, min(start + batch_size, count)))
         tokens = batch.tokens.to(device)
-        # A row at a time, so that only one row of logits is ever in fp32.
-        for logits, targets in zip(
-            model(tokens[:, :-1], batch.documents), tokens[:, 1:], strict=True
-        ):
-            total += F.cross_entropy(logits.float(), targets, reduction="sum")
+        inputs, targets = tokens[:, :-1], tokens[:, 1:]
+        hidden = model.run_layers(model.embed(inputs), model.context(batch.documents, device))
+        weights = torch.ones(targets.shape, device=device)
+        total += model.cross_entropy(hidden, targets, weights).cross_entropy
     seq_len = samples.config.seq_len
     loss = total / (count * seq_len)
     return {

@@ -49,3 +49,10 @@ def check_logits(
     what = f"The logits of {rows} x {length:,} tokens"
     needed = rows * length * config.vocab_size * dtype.itemsize
     require_memory(needed, device, what, "Lower --batch-size or --seq-len.")
+
+
+def check_residual(config: ModelConfig, rows: int, length: int, device: torch.device | str) -> None:
+    """For perplexity, which holds at least the fp32 residual before and after a layer."""
+    what = f"The activations of {rows} x {length:,} tokens"
+    needed = 2 * rows * length * config.d_model * torch.float32.itemsize
+    require_memory(needed, device, what, "Lower --batch-size or --seq-len.")

@@ -13,7 +13,7 @@ from mamba2_megatron.cli import eval as command
 from mamba2_megatron.cli.main import main
 from mamba2_megatron.data.tokenizer import load_tokenizer
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.generation.limits import check_logits
+from mamba2_megatron.generation.limits import check_logits, check_residual
 from tests.data.tokenizers import TEMPLATE, edit_json, from_hub, save_tokenizer
 from tests.interop.models import TEXT, config, scrambled, trained
 
@@ -212,9 +212,11 @@ def test_perplexity_counts_from_the_start_token(exported, tmp_path, capsys):
     assert "begin with no start token" in capsys.readouterr().err
 
 
-def test_logits_that_cannot_fit_are_refused():
+def test_batches_that_cannot_fit_are_refused():
     with pytest.raises(UserError, match=r"limit is the memory of cpu.*--batch-size or --seq-len"):
         check_logits(config(pattern="M"), 10**6, 10**6, "cpu", torch.float32)
+    with pytest.raises(UserError, match=r"activations of.*--batch-size or --seq-len"):
+        check_residual(config(pattern="M"), 10**6, 10**6, "cpu")
 
 
 @pytest.mark.slow
