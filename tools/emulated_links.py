@@ -28,7 +28,7 @@ from mamba2_megatron.estimation.links import Span, channels, transfer_seconds
 from mamba2_megatron.model.cost import Collective
 
 BLOCK = 2**15  # 4-byte words that a channel moves at a time. They fill its registers
-LAUNCH_SECONDS = 3e-6  # of a measured time, which pass before and after the kernel
+LAUNCH_SECONDS = 2e-6  # of a measured time, which pass before and after the kernel
 
 
 @triton.jit(do_not_specialize=["rows", "source_step", "target_step", "only_row", "nanoseconds"])
