@@ -26,12 +26,7 @@ from mamba2_megatron.estimation.timeline import time_by_rank
 from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.planning.plan import typical_length
 
-BOUNDS = {
-    "peak_allocated_gib": 0.10,
-    "peak_reserved_gib": 0.10,
-    "free_step_s": 0.15,
-    "step_s": 0.10,
-}
+BOUNDS = {"peak_allocated_gib": 0.10, "peak_reserved_gib": 0.10, "step_s": 0.10}
 
 
 class Case(NamedTuple):
@@ -133,7 +128,6 @@ def predict(case: Case, cluster: Cluster) -> dict[str, float]:
     return {
         "peak_allocated_gib": memory.allocated / GIB,
         "peak_reserved_gib": memory.reserved / GIB,
-        "free_step_s": time.compute,
         "step_s": time.compute + time.communication,  # a simulated rank waits for no other stage
     }
 

@@ -69,9 +69,9 @@ MATMUL_EFFICIENCY = 0.73
 FP8_MATMUL_EFFICIENCY = 0.70  # of twice the bf16 rate
 MEMORY_EFFICIENCY = 0.80
 KERNEL_SECONDS = 5e-6  # to fill and drain the card, whatever the kernel's size
-# With emulated links: the share of a hidden transfer's time that the kernels beside it lose, for
-# each multiprocessor that it holds.
-SLOWDOWN_PER_CHANNEL = 1 / 132
+# Fitted with emulated links: the share of a hidden transfer's time that the kernels beside it lose,
+# for each multiprocessor that it holds.
+SLOWDOWN_PER_CHANNEL = 0.012
 
 # Fitted on that machine's CPU: the time that Python takes to launch the work.
 HOST_END_SECONDS = {EMBEDDING: (0.1e-3, 0.6e-3), HEAD: (0.7e-3, 0.3e-3)}  # forward and backward

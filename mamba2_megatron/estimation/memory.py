@@ -89,12 +89,12 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     # cannot join freed blocks into one as large as an end's gradient.
     fragmented = work.uses_fsdp and work.replays
     slack = hardware.FRAGMENTED_SLACK if fragmented else hardware.ALLOCATOR_SLACK
-    idle = closing.reduced - peak.reduced + int(slack * sum(tensors))
-    outside_graphs = _validation(work, by_kind) if work.replays else 0
+    idle = max(int(slack * sum(tensors)), work.replays * peak.buffers)
+    idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)
     if fragmented:  # a bucket as it arrived and as FSDP unpacks it, the next, and a reduction
         largest = max(bucket.size for bucket in chain(*rank.buckets))
-        outside_graphs = max(outside_graphs, (3 * work.itemsize + FP32) * largest)
-    idle += max(closing.buffers, outside_graphs)
+        idle = max(idle, (3 * work.itemsize + FP32) * largest)
+    idle += closing.reduced - peak.reduced
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
     # An optimizer that needs whole tensors has one more, across tp and the shards.
     across_both = bool(rank.whole_tensors.transfers) and min(work.layout.tp, work.shards) > 1

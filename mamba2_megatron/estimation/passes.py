@@ -67,20 +67,41 @@ def layer_passes(work: Workload, kind: str) -> Passes:
         forward, backward = _block(work, kind)
     if work.replays:  # only the transfers, which cut the graphs, are left to the host
         forward, backward = Cost(forward.gpu), Cost(backward.gpu)
-    transfers = layer_transfers(work, kind)
-    return Passes(
-        forward + blocking(work, transfers.forward),
-        backward + blocking(work, transfers.recomputed + transfers.backward),
-    )
+    transfers, matmuls = layer_transfers(work, kind), _hiding_matmuls(work, kind)
+    # Forward, a chunk travels beside the other chunks' matmuls. One has none, unless those of the
+    # next layer take part. Backward, all travel beside the weights' gradients.
+    chunks = work.tp_chunks
+    others = (chunks - 1) / chunks
+    share = 1 if work.sp and work.recompute != "full" else others
+    forward += _overlapped(work, transfers.forward, others * matmuls, share)
+    backward += _overlapped(work, transfers.recomputed, others * matmuls, share)
+    return Passes(forward, backward + _overlapped(work, transfers.backward, matmuls, 1))
 
 
 def blocking(work: Workload, transfers: list[Transfer]) -> Cost:
-    network = Network(work)
-    return Cost(
-        gpu=streaming(work, sum(transfer.size for transfer in transfers), len(transfers)),
-        host=hardware.HOST_TRANSFER_SECONDS * len(transfers),
-        waiting=sum(map(network.seconds, transfers)),
-    )
+    seconds = sum(map(Network(work).seconds, transfers))
+    return Cost(host=hardware.HOST_TRANSFER_SECONDS * len(transfers), waiting=seconds)
+
+
+def _overlapped(work: Workload, transfers: list[Transfer], matmuls: float, share: float) -> Cost:
+    """Up to that share of tp's transfers can hide, behind that many seconds of matmuls."""
+    whole = [transfer for transfer in transfers if transfer.axis == "tp"]
+    if not (whole and matmuls):
+        return blocking(work, transfers)
+    chunks = [transfer._replace(size=transfer.size // work.tp_chunks) for transfer in whole]
+    cost = blocking(work, chunks) * work.tp_chunks
+    saved = min(share * cost.waiting, matmuls) * (1 - Network(work).slowdown(chunks[0]))
+    # The host starts each and then awaits it.
+    tp = Cost(host=2 * cost.host, waiting=cost.waiting - saved)
+    return tp + blocking(work, [transfer for transfer in transfers if transfer.axis != "tp"])
+
+
+def _hiding_matmuls(work: Workload, kind: str) -> float:
+    """The seconds of one pass through a layer's linear layers, if tp's transfers overlap them."""
+    if kind in ENDS or work.layout.tp == 1 or not work.layout.tp_overlap:
+        return 0
+    linears = (shape for shape in work.weights[kind].matrices if len(shape) == 2)
+    return _matmul(work, sum(map(math.prod, linears)), work.tokens, work.is_fp8(kind))
 
 
 def _block(work: Workload, kind: str) -> Passes:

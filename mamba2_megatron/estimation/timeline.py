@@ -122,8 +122,8 @@ def _bucket_costs(work: Workload, buckets: list[Bucket], itemsize: int) -> _Buck
     gathers = reductions = replications = Cost()
     for bucket, count in Counter(buckets).items():
         gather, reduce, replicate = traffic.group_transfers(work, bucket.shard, itemsize)
-        # Weights land in FSDP's buffer, and are copied twice. Gradients are copied once.
-        gathering = streaming(work, 5 * itemsize * bucket.size, kernels=5)
+        # Weights are copied twice from FSDP's buffer, and gradients once into it.
+        gathering = streaming(work, 4 * itemsize * bucket.size, kernels=4)
         reducing = streaming(work, 2 * FP32 * bucket.size, kernels=2)
         host = hardware.HOST_BUCKET_SECONDS + hardware.HOST_PART_SECONDS * bucket.parts
         gathers += (Cost(gathering, host) + beside(gather)) * count

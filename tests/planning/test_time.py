@@ -87,12 +87,20 @@ def test_a_slower_network_adds_communication_only_beyond_one_node():
     assert step_time("dp=8", network_gbps=1) == step_time("dp=8", network_gbps=50)
 
 
-def test_gathers_hide_behind_the_layers_and_tensor_collectives_do_not():
-    deep = f"pattern={'M' * 48}"
-    assert step_time(f"{deep} dp=8").communication < 0.01 * step_time(f"{deep} dp=8").total
-    work = workload(f"{LARGE} {deep} tp=2 micro_batch=8")
-    estimate = Estimate.of(work)
-    assert estimate.time.communication > estimate.bytes_sent()["tp"] / 450e9
+def test_gathers_hide_behind_the_layers():
+    estimate = Estimate.of(workload(f"{LARGE} pattern={'M' * 48} dp=8"))
+    assert 0 < estimate.time.communication < 0.5 * estimate.bytes_sent()["shards"] / 450e9
+
+
+def test_tensor_collectives_hide_only_behind_matmuls_that_are_long_enough():
+    def exposed_share(settings):
+        estimate = Estimate.of(workload(f"{LARGE} pattern={'-' * 48} tp=2 sp=true {settings}"))
+        return estimate.time.communication / (estimate.bytes_sent()["tp"] / 450e9)
+
+    backward_alone = exposed_share("tp_chunks=1")
+    assert 0.2 < exposed_share("") < backward_alone < exposed_share("tp_overlap=false")
+    assert exposed_share("tp_overlap=false") > 1
+    assert exposed_share("mlp_width=64") > 1
 
 
 def test_graphs_spare_a_small_micro_batch_the_wait_for_python():
