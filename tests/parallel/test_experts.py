@@ -107,6 +107,18 @@ def test_a_rank_that_gets_every_token_gets_it_once_and_works_in_turns(ranks):
     assert rows[0] == [expert.MOST_LOAD * 2 * tokens] * 2
 
 
+def train_on_triton(run):
+    with mock.patch("mamba2_megatron.kernels.moe.passes.use_triton"):
+        return train(run)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_the_triton_kernels_fit_expert_parallelism(ranks):
+    run = Run(replace(MODELS["bare"], pattern="E"), global_batch=4, seq_len=16)
+    assert_same_run(run.model, ranks.run(2, train_on_triton, run.on("dp=2 ep=2")), train(run))
+
+
 def drawn_and_validated(run):
     step = run.build(seed=None)
     for parameter in step.parameters.values():

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mamba2_megatron.kernels.backend import Backend
+from mamba2_megatron.kernels.backend import Backend, use_triton
 from mamba2_megatron.kernels.moe.routes import Routes
 
 
 def stages_for(like: Tensor, backend: Backend | None = None) -> ModuleType:
     """`stages` or `reference`, which have the same functions."""
-    name = "reference"
+    name = "stages" if use_triton("routed_experts", backend, like) else "reference"
     return import_module(f"mamba2_megatron.kernels.moe.{name}")
 
 
