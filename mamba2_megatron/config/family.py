@@ -1,5 +1,6 @@
 """A family of experiments is a folder of conf/experiment, whose runs are meant to be compared."""
 
+import math
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -32,7 +33,8 @@ def load_family(
         try:
             config = load_config(own, plugins=plugins)
             # Only the launcher knows how many ranks there will be, so this takes the fewest.
-            ranks = max(1, config.parallel.tp * config.parallel.cp * config.parallel.pp)
+            layout = config.parallel
+            ranks = max(1, layout.tp * math.lcm(layout.cp, layout.ep) * layout.pp)
             members.append(Member(name, own, config.for_ranks(ranks)))
         except UserError as error:
             raise UserError(f"{name}: {error}") from None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
@@ -71,6 +71,17 @@ class ParallelConfig:
         """Among how many ranks each tensor-parallel piece of a weight is divided."""
         stage_ranks = world_size // self.pp
         return min(self.shard_within or stage_ranks, stage_ranks) // self.tp
+
+    def for_experts(self, experts: int, world_size: int) -> Self:
+        """With `shard_within` chosen, if there are more shards than experts.
+
+        FSDP never cuts an expert. So further shards would save it no memory, and send padding.
+        """
+        shards = self.shards(world_size)
+        if self.shard_within or not 0 < experts < shards:
+            return self
+        fewest = next(n for n in range(experts, shards + 1) if shards % n == n % self.ep == 0)
+        return self if fewest == shards else replace(self, shard_within=fewest * self.tp)
 
     def axes(self, world_size: int) -> dict[str, Axis]:
         """The order of the ranks, outermost first. Neighbours share tp, the axis that talks most.

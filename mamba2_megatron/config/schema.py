@@ -96,6 +96,10 @@ class Config:
         recompute = "none" if self.train.recompute == "auto" else self.train.recompute
         return self.with_choices(Choices(micro_batch, recompute, self.parallel.keep_gathered))
 
+    def sharded_for(self, world_size: int) -> Self:
+        """These settings, which have passed `check`, with the default `parallel.shard_within`."""
+        return replace(self, parallel=self.parallel.for_experts(self.model.experts, world_size))
+
     def for_device(self, device_type: str) -> Self:
         """These settings, with the precision chosen."""
         if self.train.precision != "auto":

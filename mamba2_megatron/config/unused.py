@@ -194,6 +194,9 @@ def log_moot_settings(config: Config, world_size: int) -> None:
             "train.recompute=selective has no effect, because no layer of model.pattern has a "
             "part to recompute. To save memory, use full."
         )
+    for kind in kinds:
+        if config.train.precision == "fp8" and kind.outside_fp8:
+            logger.warning("train.precision=fp8 has no effect on %s.", kind.outside_fp8)
     if (warmup := config.optim.warmup_length(steps)) > steps:
         logger.warning(
             "optim.lr is never reached, because the warm-up takes %d steps and train.steps is %d.",

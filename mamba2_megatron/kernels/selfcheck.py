@@ -18,6 +18,8 @@ from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
 from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div
+from mamba2_megatron.kernels.moe import routed_experts, top_k
+from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.widths import MambaWidths
@@ -82,16 +84,44 @@ def check_kernels(
         ("residual norm", partial(add_norm, dtype=dtype), add),
     )
     for kernel, op, inputs in checks:
-        got = _results(partial(op, backend="triton"), inputs)
-        with _unlogged():
-            wide = {name: t.double() for name, t in inputs.items()}
-            want = _results(partial(op, backend="torch"), wide)
-        for name, exact in want.items():
-            # The per-head sums of a rank with few heads can cancel by chance.
-            scale = exact.norm().clamp(min=LENGTH**0.5)
-            error = ((got[name] - exact).norm() / scale).item()
-            if not error < (1e-3 if dtype == torch.float32 else 2e-2):
-                raise _wrong(kernel, f"{name} is off by {error:.2g} of its size")
+        _compare(kernel, op, inputs, dtype)
+
+
+def check_experts(
+    d: int, width: int, gated: bool, k: int, dtype: torch.dtype, device: torch.device | str
+) -> None:
+    """At one rank's widths, with a few experts. The first gets no token."""
+    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+    count = k + 2
+    keys = random(LENGTH, count)
+    keys[:, 0] = -torch.inf
+
+    def layer(x: Tensor, scores: Tensor, backend: Backend, **experts: Tensor) -> Tensor:
+        choices, weights, _ = top_k(keys, scores, k, backend=backend)
+        return routed_experts(x, choices, weights, ExpertWeights(**experts), backend=backend)
+
+    inputs = {
+        "x": random(LENGTH, d).to(dtype),
+        "scores": random(LENGTH, count),
+        "in_proj": (random(count, *(2,) * gated, width, d) * d**-0.5).to(dtype),
+        "out_proj": (random(count, d, width) * width**-0.5).to(dtype),
+    }
+    _compare("routed experts", layer, inputs, dtype)
+
+
+def _compare(
+    kernel: str, op: Callable[..., Any], inputs: dict[str, Tensor], dtype: torch.dtype
+) -> None:
+    got = _results(partial(op, backend="triton"), inputs)
+    with _unlogged():
+        wide = {name: t.double() for name, t in inputs.items()}
+        want = _results(partial(op, backend="torch"), wide)
+    for name, exact in want.items():
+        # The per-head sums of a rank with few heads can cancel by chance.
+        scale = exact.norm().clamp(min=LENGTH**0.5)
+        error = ((got[name] - exact).norm() / scale).item()
+        if not error < (1e-3 if dtype == torch.float32 else 2e-2):
+            raise _wrong(kernel, f"{name} is off by {error:.2g} of its size")
 
 
 def check_fp8(widths: Iterable[int], device: torch.device | str) -> None:

@@ -49,6 +49,7 @@ class LayerKind(ABC):
     name: ClassVar[str]
     supports: ClassVar[Supports] = Supports()
     recomputes_selectively: ClassVar[bool] = False  # it keeps less at train.recompute=selective
+    outside_fp8: ClassVar[str] = ""  # any matmuls that an FP8 run leaves out, for the log
     settings: ClassVar[tuple[str, ...]] = ()  # the built-in kinds' `model` settings that it reads
 
     @dataclass

@@ -69,6 +69,7 @@ def settle(
     config: Config, ranks: int, card: Card | None, recorded: RecordedRun | None = None
 ) -> Config:
     """`config`, which has passed `Config.check`, with nothing left open. A CPU has no `card`."""
+    config = config.sharded_for(ranks)
     if card is None:
         return config.for_device("cpu").for_ranks(ranks)
     config = with_bf16_layers(config.for_device("cuda"), recorded.config if recorded else None)

@@ -74,7 +74,7 @@ def _train(
     run_dir = Path(config.run.dir)
     runtime.watch(run_dir)
     with runtime.same_on_every_node():
-        config = _for_device(config, runtime.device)
+        config = _for_device(config, runtime.device).sharded_for(runtime.size)
     checkpoint, is_parent = open_start(config, runtime)
     saved = checkpoint.manifest if checkpoint else None
     start = position_of(saved)

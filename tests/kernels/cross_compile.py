@@ -16,6 +16,8 @@ from triton.runtime.jit import JITFunction
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
+from mamba2_megatron.kernels.moe import routed_experts, top_k
+from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.kernels.norm import add_norm, divide_by_rms, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.kernels.ssd import ssd
@@ -44,6 +46,11 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
             caster = Caster(kind, "cpu")
             caster(x, backend="triton")
             caster(gated_norm(x, x, x[0], caster=caster, backend="triton"), backend="triton")
+    elif op == "moe":
+        scores = new(b * T, 8, dtype=torch.float32)
+        choices, weights, _ = top_k(scores, scores, 2, backend="triton")
+        experts = ExpertWeights(new(8, 2, 512, D), new(8, D, 512))
+        differentiate(routed_experts(new(b * T, D), choices, weights, experts, backend="triton"))
     elif op == "elementwise":
         x, angles = new(b, T, 4, 80), torch.empty(T, 20)
         differentiate(rotary(x, angles, angles, backend="triton"))

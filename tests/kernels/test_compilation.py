@@ -51,6 +51,8 @@ def test_every_kernel_fits_shared_memory(capability):
         cases += [dict(op="ssd", dtype="bfloat16", P=P) for P in (96, 128)]
         cases.append(dict(op="ssd", dtype="bfloat16", P=16, N=16))
         cases.append(dict(op="ssd", dtype="float16", P=128, N=256))  # which the scan leaves out
+    if capability != 86:
+        cases += [dict(op="moe", dtype=dtype) for dtype in ("bfloat16", "float32")]
     if capability >= 89:
         cases.append(dict(op="fp8", dtype="bfloat16"))
     for case, kernels in zip(cases, compiled(capability, cases), strict=True):

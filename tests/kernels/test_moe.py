@@ -1,12 +1,16 @@
 """The routed experts and the router, against every expert run on every token."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from mamba2_megatron.kernels.moe import routed_experts, router_logits, top_k
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.kernels.moe import reference, routed_experts, router_logits, stages, top_k
 from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.kernels.moe.routes import NOWHERE
+from mamba2_megatron.kernels.selfcheck import check_experts
 from tests.kernels.oracle import BACKENDS, DEVICE, DTYPES, assert_matches, randn
 
 
@@ -81,6 +85,17 @@ def test_gradients_can_be_added_to_what_is_there(backend):
     ).sum().backward()
     found = tuple(matrix.grad - 1 for matrix in experts)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_check_at_start_up_passes_and_notices_a_wrong_kernel():
+    arguments = 16, 8, True, 2, torch.float32, DEVICE
+    check_experts(*arguments)
+    with (
+        mock.patch.object(stages, "combine", lambda *given: 1.1 * reference.combine(*given)),
+        pytest.raises(UserError, match="routed experts is wrong"),
+    ):
+        check_experts(*arguments)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -33,7 +33,7 @@ CASES = [
     ("shared", "dp=2 ep=2 pp=2 interleave=2"),
     ("shared", "dp=2 ep=2 keep_gathered=0 recompute=full"),
     ("shared", "tp=2 sp=1 cp=2 pp=2 ep=2"),
-    ("shared", "dp=2 tp=2 sp=1"),
+    ("shared", "dp=2 tp=2 sp=1 tp_chunks=3"),
     ("latent", "dp=2 ep=2 tp=2 sp=1 recompute=full"),
     ("latent", "dp=4 ep=2 shard_within=2 recompute=selective"),
     ("bare", "dp=4 ep=4 micro_batch=1"),
@@ -157,6 +157,21 @@ def test_fp8_leaves_the_routed_experts_in_bf16(ranks):
 )
 def test_a_layout_that_cannot_work_is_refused_by_name(model, layout, reason):
     assert reason in Job(model, 4, 32, 8, 1).unsupported_reason(ParallelConfig(**layout))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "within"),
+    [
+        (16, {"tp": 2}, None),
+        (64, {"tp": 2, "ep": 4}, 16),
+        (24, {}, 8),
+        (20, {}, 10),
+        (11, {}, None),
+    ],
+)
+def test_by_default_no_more_ranks_shard_the_experts_than_need_to(ranks, layout, within):
+    assert ParallelConfig(**layout).for_experts(8, ranks).shard_within == within
+    assert ParallelConfig(**layout).for_experts(0, ranks).shard_within is None
 
 
 def on_gpu(model, layout):

@@ -7,6 +7,7 @@ from torch import Tensor
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import Launch, Launches, ceil_div, launcher
 from mamba2_megatron.kernels.moe.tiles import (
+    FOR_WEIGHTS,
     Tiling,
     dot,
     find_tile,
@@ -36,7 +37,7 @@ def project_in(
 ) -> Launches:
     E, (rows, w), d = len(ends), activated.shape, x.shape[1]
     parts = hidden.shape[1] // w
-    tiling = tiles_for("project_in", hidden, E)
+    tiling = tiles_for(hidden, E)
     tiling = tiling._replace(columns=tiling.columns // parts)
     stack = stack_of(in_proj.view(-1, w, d), (parts, tiling.columns, tiling.depth))
     yield Launch(
@@ -102,7 +103,7 @@ def project_back(
 ) -> Launches:
     """`d_weights` is (tiles across the width, T, k)."""
     E, d, w = out_proj.shape
-    tiling = tiles_for("project_back", hidden, E)
+    tiling = tiles_for(hidden, E)
     stack = stack_of(out_proj, (1, tiling.depth, tiling.columns))
     yield Launch(
         _project_back, _most_tiles(len(hidden), E, w, tiling),
@@ -162,7 +163,7 @@ def multiply_rows(
     rows: Tensor, matrices: Tensor, transposed: bool, ends: Tensor, out: Tensor
 ) -> Launches:
     E, (count, n) = len(ends), out.shape
-    tiling = tiles_for("multiply_rows", rows, E)
+    tiling = tiles_for(rows, E)
     block = (1, tiling.columns, tiling.depth) if transposed else (1, tiling.depth, tiling.columns)
     yield Launch(
         _multiply_rows, _most_tiles(count, E, n, tiling),
@@ -204,7 +205,7 @@ def sum_outer_products(
     add: bool,
 ) -> Launches:
     E, n, d = total.shape
-    tiling = tiles_for("sum_outer_products", rows, E)
+    tiling = tiles_for(rows, E, FOR_WEIGHTS)
     yield Launch(
         _sum_outer_products, E * ceil_div(n, tiling.rows) * ceil_div(d, tiling.columns),
         total, stack_of(rows[None], (1, tiling.depth, tiling.rows)), tokens, choice_of_row, ends,

@@ -53,7 +53,7 @@ def project_back(
     width = out_proj.shape[2]
     d_hidden = torch.empty_like(hidden)
     activated = hidden.new_empty(len(hidden), width)
-    tiles = ceil_div(width, tiles_for("project_back", hidden, len(out_proj)).columns)
+    tiles = ceil_div(width, tiles_for(hidden, len(out_proj)).columns)
     d_weights = weights.new_zeros(tiles, *weights.shape, dtype=torch.float32)  # a term from each
     inputs = (t.contiguous() for t in (dy, out_proj, hidden, weights))
     products.project_back(

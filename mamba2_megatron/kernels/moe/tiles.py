@@ -20,30 +20,26 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int | None = None  # at most, for a thread
 
     @property
-    def options(self) -> dict[str, int]:
-        options = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.warps == 8 and self.rows * self.columns <= 128 * 128:
-            options["maxnreg"] = 128  # so that two programs fit, and one multiplies as one stores
-        return options
+    def options(self) -> dict[str, int | None]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
-TUNED = {
-    "project_in": Tiling(128, 256, 64, 8, 3),
-    "project_back": Tiling(128, 128, 64, 8, 3),
-    "multiply_rows": Tiling(128, 256, 64, 8, 3),
-    "sum_outer_products": Tiling(128, 128, 64, 4, 3),
-}
+# For bf16 on Hopper. The weights' gradients have short sums and much to store, so two programs
+# share a multiprocessor: one multiplies while the other stores.
+FOR_ROWS = Tiling(128, 256, 64, 8, 4)
+FOR_WEIGHTS = Tiling(128, 128, 64, 8, 3, registers=128)
 PORTABLE = Tiling(128, 128, 32, 8, 3)
 SMALL = Tiling(32, 64, 64, 4, 3)
 
 
-def tiles_for(kernel: str, rows: Tensor, experts: int) -> Tiling:
+def tiles_for(rows: Tensor, experts: int, tuned: Tiling = FOR_ROWS) -> Tiling:
     """For experts that have these `rows` among them. Generation gives each only a few."""
     if rows.dtype == torch.float32 or len(rows) <= SMALL.rows * experts:
         return SMALL
-    return TUNED[kernel] if cards.is_tuned(rows) else PORTABLE
+    return tuned if cards.is_tuned(rows) else PORTABLE
 
 
 def stack_of(matrices: Tensor, block: tuple[int, int, int]) -> TensorDescriptor | Tensor:

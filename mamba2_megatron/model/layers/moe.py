@@ -181,6 +181,7 @@ class MoeKind(LayerKind):
     name = "mixture-of-experts"
     settings = "moe", "mlp"
     supports = replace(EVERYTHING, zero=False)
+    outside_fp8 = "the routers, which are in fp32, and the routed experts, which are in bf16"
 
     def build(self, index: int, compute: ComputeConfig) -> Moe:
         return Moe(self.config, compute)
@@ -195,6 +196,14 @@ class MoeKind(LayerKind):
     def check(self) -> None:
         MlpKind(self.config).check()
         self.config.moe.check()
+
+    def self_check(self, tp: int, dtype: torch.dtype, device: torch.device, packed: bool) -> None:
+        from mamba2_megatron.kernels.selfcheck import check_experts
+
+        config = self.config
+        widths = _routed_width(config), _expert_width(config) // tp
+        # The reference's fp64 copies of many experts could take more memory than training does.
+        check_experts(*widths, config.mlp == "swiglu", min(config.moe.top_k, 2), dtype, device)
 
     def divided_by_tp(self) -> dict[str, int]:
         return {
