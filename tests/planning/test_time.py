@@ -93,14 +93,16 @@ def test_gathers_hide_behind_the_layers():
 
 
 def test_tensor_collectives_hide_only_behind_matmuls_that_are_long_enough():
-    def exposed_share(settings):
-        estimate = Estimate.of(workload(f"{LARGE} pattern={'-' * 48} tp=2 sp=true {settings}"))
-        return estimate.time.communication / (estimate.bytes_sent()["tp"] / 450e9)
+    def waiting(settings):
+        work = workload(f"{LARGE} pattern=- tp=2 sp=true {settings}")
+        return [cost.waiting for cost in layer_passes(work, "-")]
 
-    backward_alone = exposed_share("tp_chunks=1")
-    assert 0.2 < exposed_share("") < backward_alone < exposed_share("tp_overlap=false")
-    assert exposed_share("tp_overlap=false") > 1
-    assert exposed_share("mlp_width=64") > 1
+    each_way = 159e-6 + 169e-6  # to gather and to scatter 64 MiB, in the table
+    assert waiting("tp_overlap=false") == pytest.approx([each_way] * 2)
+    forward, backward = waiting("tp_chunks=1")
+    assert forward == pytest.approx(each_way) and 0 < backward < each_way / 2
+    assert 0 < min(waiting("")) <= max(waiting("")) < each_way / 2
+    assert min(waiting("mlp_width=64")) > each_way
 
 
 def test_graphs_spare_a_small_micro_batch_the_wait_for_python():
