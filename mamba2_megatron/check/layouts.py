@@ -32,7 +32,7 @@ LAYOUTS = {
     2: {
         "dp=2": ParallelConfig(),
         "tp=2": ParallelConfig(tp=2),
-        "tp=2 sp": ParallelConfig(tp=2, sp=True),
+        "tp=2 sp": ParallelConfig(tp=2, sp=True, tp_chunks=4),
         "cp=2": ParallelConfig(cp=2),
         "pp=2": ParallelConfig(pp=2),
         "pp=2 interleave=2": ParallelConfig(pp=2, interleave=2),

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 DECAYED = "optim.weight_decay=1", "optim.weight_decay_roles=[linear,embedding]"
 RECIPE = "optim=muon", "train.z_loss=0.01", *DECAYED
-LAYOUT = "parallel.tp=2", "parallel.sp=true"
+LAYOUT = "parallel.tp=2", "parallel.sp=true", "parallel.tp_chunks=3"
 
 
 @pytest.fixture(scope="module")

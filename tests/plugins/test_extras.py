@@ -60,7 +60,13 @@ def test_one_process_follows_the_definition():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    ["dp=2 keep_gathered=0", "tp=2", "tp=2 sp=1", "cp=2 recompute=full", "pp=2 interleave=2"],
+    [
+        "dp=2 keep_gathered=0",
+        "tp=2",
+        "tp=2 sp=1 tp_chunks=3",
+        "cp=2 recompute=full",
+        "pp=2 interleave=2",
+    ],
 )
 @pytest.mark.parametrize("replay", [False, True])
 def test_a_layout_changes_none_of_them(ranks, layout, replay):
