@@ -225,6 +225,11 @@ def _check_declarations(kind: LayerKind, mixer: Mixer, tp: int) -> None:
                 f"param_specs give {declared.get(name, 'nothing')}. Declare each parameter and "
                 "buffer there, with its shape."
             )
+    if mixer.takes_chunks and (mixer.has_aux_loss or mixer.statistic_shapes):
+        raise UserError(
+            f"The {kind.name} layer sets takes_chunks, so it can return only its update, and no "
+            "auxiliary loss or statistics. Leave takes_chunks out."
+        )
     for spec in mixer.param_specs:
         if spec.role == Role.STATE and (spec.split is not None or spec.dtype != "fp32"):
             raise UserError(f'The state {spec.name} must have split=None and dtype="fp32".')

@@ -47,6 +47,11 @@ class Mixer(nn.Module):
     takes_chunks = False
     statistic_shapes: Mapping[str, tuple[int, ...]] = {}
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "forward" in vars(cls):  # `takes_chunks` describes one `forward`, so is not inherited
+            cls.takes_chunks = vars(cls).get("takes_chunks", False)
+
     def update_state(self, statistics: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """New values of its `Role.STATE` tensors, from its statistics' means over a whole step."""
         return {}

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mamba2_megatron.config.parallel import ParallelConfig
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.layers.mlp import Mlp
 from tests.parallel import traffic
 from tests.parallel.delays import train_with_delays
@@ -168,3 +170,19 @@ def test_only_large_micro_batches_are_cut_into_chunks():
     assert ParallelConfig(tp=4).chunks(one_row_of_hybrid_8b) == 4
     assert ParallelConfig(tp=4).chunks(one_row_of_hybrid_8b // 2) == 1
     assert ParallelConfig(tp=4, tp_overlap=False).chunks(one_row_of_hybrid_8b) == 1
+
+
+def test_a_mixer_with_a_forward_of_its_own_does_not_inherit_takes_chunks():
+    class Renamed(Mlp):
+        pass
+
+    class Doubled(Mlp):
+        def forward(self, u, context):
+            return 2 * super().forward(u, context)
+
+    assert Renamed.takes_chunks and not Doubled.takes_chunks
+
+
+def test_a_mixer_that_takes_chunks_may_return_nothing_but_its_update():
+    with mock.patch.object(Mlp, "has_aux_loss", True), pytest.raises(UserError, match="takes_chu"):
+        LanguageModel(HYBRID)
