@@ -93,6 +93,16 @@ def scaled_mm(
     )
 
 
+def set_sm_carveout(sms: int) -> None:
+    """Keep `scaled_mm` off that many multiprocessors. No public setting does."""
+    torch._C._set_sm_carveout_experimental(sms or None)
+
+
+def sm_carveout() -> int:
+    """That number, for our own matmul kernels."""
+    return torch._C._get_sm_carveout_experimental() or 0
+
+
 def flash_attention_forward(
     qkv: Sequence[Tensor], cu_seqlens: Tensor, longest: int, scale: float | None
 ) -> tuple[Tensor, Tensor]:

@@ -88,6 +88,12 @@ def test_scaled_mm_multiplies_by_both_scales():
     assert torch.equal(found, 4 * a @ b.T)
 
 
+def test_sm_carveout_experimental_can_be_set_and_cleared():
+    for sms in 24, 0:
+        torch_internals.set_sm_carveout(sms)
+        assert torch_internals.sm_carveout() == sms
+
+
 def test_aten_flash_attention_takes_our_arguments():
     """On the meta device, so only names and shapes. The tests of attention on a GPU see values."""
     q = torch.empty(10, 4, 64, dtype=torch.bfloat16, device="meta")

@@ -13,7 +13,7 @@ from mamba2_megatron.errors import UserError
 ENGINES = {
     "torch": (
         *("tp", "cp", "pp", "ep", "sp", "interleave", "shard_within", "keep_gathered"),
-        *("tp_overlap", "tp_chunks"),
+        *("tp_overlap", "tp_chunks", "tp_sm_margin"),
     ),
     "deepspeed": ("zero_stage", "offload_optimizer"),
 }
@@ -21,7 +21,7 @@ ENGINES = {
 
 # With fewer chunks, some collectives have no matmul beside them. With more, all are slower.
 CHUNKS = 4
-SMALLEST_CHUNK = 8 * 2**20  # bytes. Below this, a collective's time is mostly its latency
+SMALLEST_CHUNK = 16 * 2**20  # bytes. Smaller ones cost more in launches than they hide
 
 
 class Axis(NamedTuple):
@@ -43,6 +43,7 @@ class ParallelConfig:
     sp: bool = False  # shard the residual and its norms among the tensor-parallel ranks
     tp_overlap: bool = True  # tensor-parallel collectives run beside matmuls
     tp_chunks: int | None = None  # of a micro-batch's tokens, for that. By default, by their size
+    tp_sm_margin: int | None = None  # multiprocessors that those matmuls leave to the collectives
     interleave: int = 1  # virtual pipeline stages on each rank; 1 is the plain 1F1B schedule
     # HSDP: shard the weights within each run of this many ranks (a node), and replicate across.
     shard_within: int | None = None
@@ -244,6 +245,8 @@ def check_layout(job: Job, parallel: ParallelConfig) -> None:
         value = getattr(parallel, name)
         if value is not None and value < 1:
             raise UserError(f"parallel.{name} is {value}. It must be 1 or more.")
+    if (parallel.tp_sm_margin or 0) < 0:
+        raise UserError(f"parallel.tp_sm_margin is {parallel.tp_sm_margin}. It must be 0 or more.")
     if reason := job.unsupported_reason(parallel):
         nearest = [_as_overrides(layout, parallel) for layout in job.layouts(parallel)[:3]]
         advice = "The nearest layouts that work:" if nearest else "No other layout works either."

@@ -149,12 +149,12 @@ def _unused_by_trainer(config: Config) -> Iterator[Unused]:
     if train.precision != "fp8":
         settings = ["train.first_last_layers_bf16"]
         yield Unused(settings, "train.precision", "no layer is in FP8", "set train.precision=fp8")
+    settings = ["parallel.tp_chunks", "parallel.tp_sm_margin"]
     if not config.parallel.tp_overlap:
         cause = "parallel.tp_overlap"
-        yield Unused(["parallel.tp_chunks"], cause, f"{cause} is false", f"set {cause}=true")
+        yield Unused(settings, cause, f"{cause} is false", f"set {cause}=true")
     if config.parallel.tp == 1:
-        settings = ["parallel.tp_overlap", "parallel.tp_chunks"]
-        yield Unused(settings, "parallel.tp", "parallel.tp is 1")
+        yield Unused(["parallel.tp_overlap", *settings], "parallel.tp", "parallel.tp is 1")
     if config.parallel.engine == "deepspeed" and config.parallel.zero == 3 and train.cuda_graphs:
         yield Unused(["train.cuda_graphs"], "parallel.zero_stage", "ZeRO 3 uses no CUDA graphs")
 

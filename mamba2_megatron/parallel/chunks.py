@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mamba2_megatron.parallel.sm_margin import leave_sms_free
 from mamba2_megatron.parallel.tensor import TensorParallel, Wait
 from mamba2_megatron.parallel.transfer import all_gather, reduce_scatter
 
@@ -47,7 +48,8 @@ class Reduction:
         """Up to that many. Each matmul runs beside the sending of the chunk before."""
         while self._multiplied < min(chunks, len(self.pieces)):
             self.send()
-            self._multiply(self._rows[self._multiplied])
+            with leave_sms_free(self._tp.sm_margin if self._multiplied else 0):
+                self._multiply(self._rows[self._multiplied])
             self._multiplied += 1
 
     def send(self) -> None:
@@ -158,5 +160,6 @@ class ChunkedInput:
         for chunk, rows in enumerate(self.chunks):
             self.send(chunk + 2)
             self._waits[chunk]()
-            multiply(self._whole[rows], rows)
+            with leave_sms_free(self._tp.sm_margin if chunk + 1 < len(self.chunks) else 0):
+                multiply(self._whole[rows], rows)
         return self._whole

@@ -123,7 +123,8 @@ class RowParallelLinear(ParallelLinear):
 
     returns_chunks = False  # a `Block` sets it, if its mixer `takes_chunks`
 
-    def forward(self, x: Tensor) -> Tensor | ChunkedOutput:
+    def forward(self, x: Tensor) -> Any:
+        """A tensor, or a `ChunkedOutput` if it `returns_chunks`."""
         tp = self.compute.tp
         if tp.group is None or not self.compute.gradient_accumulation_fusion:
             return tp.reduce_output(self._matmul(x))
@@ -152,8 +153,8 @@ class RowParallelLinear(ParallelLinear):
         widths = [len(self.weight), *(t.shape[-1] for t in more_columns)]
         partial = x.new_empty(x.shape[:-1].numel(), sum(widths))
         y, *places = partial.split(widths, dim=1)
-        for place, columns in zip(places, more_columns, strict=True):
-            place.copy_(columns.detach().flatten(0, 1))
+        for place, values in zip(places, more_columns, strict=True):
+            place.copy_(values.detach().flatten(0, 1))
         operand = matmuls.cast_input(x.detach().flatten(0, 1))
         # A recomputation stops here, unless something later in the layer saves the output.
         columns = [self._as_product(y, x, operand), *more_columns]

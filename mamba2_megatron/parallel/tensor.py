@@ -24,6 +24,7 @@ from torch.autograd.graph import Node
 
 from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.parallel.backlog import Backlog
+from mamba2_megatron.parallel.sm_margin import leave_sms_free
 from mamba2_megatron.parallel.transfer import (
     AsyncCollective,
     RunEagerly,
@@ -41,6 +42,7 @@ class TensorParallel:
     sequence: bool = False
     run_eagerly: RunEagerly = operator.call
     chunks: int = 1
+    sm_margin: int = 0  # multiprocessors that a matmul leaves to a collective beside it
     backlog: Backlog = field(default_factory=Backlog, compare=False)
 
     @property
@@ -152,6 +154,7 @@ class TensorParallel:
     def _reduce(self, x: Tensor) -> Tensor:
         x = x.contiguous()
         if not self.sequence:
+            self.backlog.launch(leaving=1)  # one is long enough, and the others run faster alone
             # In place: both callers pass the fresh result of a matmul, which nothing else reads.
             self._run(dist.all_reduce, [(x,)])
             return x
@@ -173,7 +176,9 @@ class TensorParallel:
         """One collective for each tuple of `arguments`, beside the backlog."""
         overlaps = len(self.backlog) > 0
         waits = [self.start(collective, *tensors, overlaps=overlaps) for tensors in arguments]
-        self.backlog.launch(leaving=leaving)
+        if overlaps:
+            with leave_sms_free(self.sm_margin):
+                self.backlog.launch(leaving=leaving)
         for wait in waits:
             wait()
 

@@ -19,6 +19,7 @@ from mamba2_megatron.parallel.expert import ExpertParallel
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 from mamba2_megatron.parallel.pipeline import Pipeline
+from mamba2_megatron.parallel.sm_margin import sm_margin_on
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import connect
 from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend, SegmentedCudaGraph
@@ -78,9 +79,14 @@ class TrainStep:
         tp = TensorParallel()
         if mesh.tp is not None:
             activations = micro_batch * (seq_len // self.cp.size) * config.d_model
-            chunks = mesh.config.chunks(activations * DTYPES[precision].itemsize)
-            backlog = Backlog(enabled=mesh.config.tp_overlap)
-            tp = TensorParallel(mesh.tp.get_group(), mesh.config.sp, run_eagerly, chunks, backlog)
+            tp = TensorParallel(
+                mesh.tp.get_group(),
+                mesh.config.sp,
+                run_eagerly,
+                chunks=mesh.config.chunks(activations * DTYPES[precision].itemsize),
+                sm_margin=sm_margin_on(device, mesh.config.tp_sm_margin),
+                backlog=Backlog(enabled=mesh.config.tp_overlap),
+            )
         ep = None
         if mesh.ep is not None:
             ep = ExpertParallel(mesh.ep.get_group(), run_eagerly, recomputes=recompute == "full")

@@ -166,10 +166,10 @@ def test_overlap_sends_the_same_bytes_and_can_be_turned_off(layout):
 
 
 def test_only_large_micro_batches_are_cut_into_chunks():
-    one_row_of_hybrid_8b = 4096 * 4096 * 2
-    assert ParallelConfig(tp=4).chunks(one_row_of_hybrid_8b) == 4
-    assert ParallelConfig(tp=4).chunks(one_row_of_hybrid_8b // 2) == 1
-    assert ParallelConfig(tp=4, tp_overlap=False).chunks(one_row_of_hybrid_8b) == 1
+    two_rows_of_hybrid_8b = 2 * 4096 * 4096 * 2
+    assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b) == 4
+    assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b // 2) == 1
+    assert ParallelConfig(tp=4, tp_overlap=False).chunks(two_rows_of_hybrid_8b) == 1
 
 
 def test_a_mixer_with_a_forward_of_its_own_does_not_inherit_takes_chunks():
