@@ -27,6 +27,7 @@ TWO_WARMUPS = ["optim.warmup_share=0.05", "optim.warmup_steps=20"]
         ("model.ablation.norm=false", "model.pattern=*-", ""),
         ("model.ablation.horizon=512", "", "model.ablation.feature_map=cosformer"),
         ("model.rotary_base=5e5", "model=hybrid_8b", "model=tiny_hybrid"),
+        ("parallel.tp_chunks=2", "parallel.tp=2 parallel.tp_overlap=false", "parallel.tp=2"),
         ("optim.warmup_share=0.1", "optim.warmup_steps=20", ""),
         ("optim.min_lr=0.01", "", "optim.lr=0.1"),
         ("run.wandb.entity=lab", "", "run.wandb.project=mamba"),
@@ -53,6 +54,7 @@ def test_a_setting_is_refused_only_where_nothing_reads_it(
     ("overrides", "moot"),
     [
         ("parallel.sp=true", "parallel.sp"),
+        ("parallel.tp_overlap=false", "parallel.tp_overlap"),
         ("parallel.keep_gathered=false", "parallel.keep_gathered"),
         ("parallel=per_node", "parallel.shard_within"),
         ("run.profile_steps=[10,301]", "run.profile_steps"),

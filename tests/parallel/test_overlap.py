@@ -13,6 +13,7 @@ from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.layers.mlp import Mlp
+from mamba2_megatron.parallel import sm_margin
 from tests.parallel import traffic
 from tests.parallel.delays import train_with_delays
 from tests.parallel.jobs import (
@@ -119,9 +120,12 @@ class Timeline(TorchDispatchMode):
     def __init__(self, run):
         super().__init__()
         self.collectives = []
+        self.margins = [0]
+        self.matmuls = set()  # for each, whether a collective was in flight, and its SM margin
         with as_rank(0, run.world_size, self.start):
-            step = run.build()
-            with self:
+            with mock.patch("mamba2_megatron.training.step.sm_margin_on", return_value=24):
+                step = run.build()
+            with self, mock.patch.object(sm_margin, "_set_margin", self.margins.append):
                 step.forward_backward(*run.share(0, step.mesh))
         assert all(each.is_awaited for each in self.collectives)
         self.exposed = sum(not each.matmuls for each in self.collectives)
@@ -133,8 +137,10 @@ class Timeline(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op._opname in ("mm", "addmm_"):
-            for each in self.collectives:
-                each.matmuls += not each.is_awaited
+            in_flight = [each for each in self.collectives if not each.is_awaited]
+            self.matmuls.add((bool(in_flight), self.margins[-1]))
+            for each in in_flight:
+                each.matmuls += 1
         return op(*args, **(kwargs or {}))
 
 
@@ -155,6 +161,7 @@ def timeline(pattern, layout):
 def test_which_collectives_have_no_matmul_beside_them(layout, exposed_in_each_layer):
     short, long = (timeline(pattern, layout) for pattern in ("MM", "M-*MM"))
     assert long.exposed - short.exposed == 3 * exposed_in_each_layer
+    assert long.matmuls == {(True, 24), (False, 0)}
 
 
 @pytest.mark.slow
@@ -170,6 +177,16 @@ def test_only_large_micro_batches_are_cut_into_chunks():
     assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b) == 4
     assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b // 2) == 1
     assert ParallelConfig(tp=4, tp_overlap=False).chunks(two_rows_of_hybrid_8b) == 1
+
+
+def test_the_sm_margin_suits_the_card():
+    def margin(sms, asked=None):
+        with mock.patch.object(sm_margin, "_sms", return_value=sms):
+            return sm_margin.sm_margin_on(torch.device("cuda"), asked)
+
+    assert [margin(132), margin(58), margin(132, 0), margin(132, 32)] == [24, 10, 0, 32]
+    with pytest.raises(UserError, match=r"tp_sm_margin is 132.* 66 or less"):
+        margin(132, 132)
 
 
 def test_a_mixer_with_a_forward_of_its_own_does_not_inherit_takes_chunks():
