@@ -1,5 +1,6 @@
 """What the mixer refuses. Each message names Megatron's setting."""
 
+import warnings
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
@@ -53,6 +54,20 @@ def check_settings(
         raise UserError(
             f"fp8 needs a multiple of 16 rows in each rank's in_proj, which has {width}. Change "
             "mamba_num_heads or tensor_model_parallel_size"
+        )
+
+
+def warn_of_torchs_adam(metadata: dict[str, Any]) -> None:
+    """As a checkpoint is loaded or saved, which a layer cannot tell apart. Saving is sound."""
+    if "distrib_optim_sharding_type" not in metadata:
+        return
+    from megatron.core.optimizer.distrib_optimizer import HAVE_APEX_OR_TE
+
+    if not HAVE_APEX_OR_TE:
+        warnings.warn(
+            "With neither Transformer Engine nor Apex, Megatron's distributed optimizer restores "
+            "Adam's count of steps wrongly. Before you resume a run, install one of them",
+            stacklevel=1,  # so that it is shown once, and not for each caller
         )
 
 

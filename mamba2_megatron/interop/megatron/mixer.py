@@ -21,7 +21,12 @@ from torch import Tensor
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.layer_cache import LayerCache
-from mamba2_megatron.interop.megatron.checks import check_inference, check_settings, check_tokens
+from mamba2_megatron.interop.megatron.checks import (
+    check_inference,
+    check_settings,
+    check_tokens,
+    warn_of_torchs_adam,
+)
 from mamba2_megatron.interop.megatron.parameters import (
     Holder,
     home_device,
@@ -186,6 +191,7 @@ class Mixer(MegatronModule):
     ) -> dict[str, Any]:
         """Each part of a stacked weight is stored by itself, so any TP size can load it."""
         metadata = ensure_metadata_has_dp_cp_group(metadata)
+        warn_of_torchs_adam(metadata)
         sharded = make_sharded_tensors_for_checkpoint(
             {name: attrgetter(name)(self) for name in WEIGHTS},
             prefix,

@@ -1,6 +1,7 @@
 """The stock stack for machines with no Transformer Engine, whose layers Megatron's spec requires.
 
-Parameters keep that library's names and order, so a checkpoint moves between the two.
+Parameters keep that library's names and order, so a checkpoint moves between the two. It has
+no FP8 scales, so Megatron-LM loads it there with `--dist-ckpt-strictness log_unexpected`.
 """
 
 from dataclasses import fields, replace

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import multiprocessing
 import sys
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -251,15 +252,17 @@ def save_after_one_step(case, folder):
         child.kill()
 
 
-def resume(case, folder, with_optimizer):
-    """From other initial weights, run the remaining steps."""
+def resume(case, folder, with_optimizer, strictness="assume_ok_unexpected"):
+    """From other initial weights, run the remaining steps. `strictness` is Megatron-LM's flag."""
     from megatron.core import dist_checkpointing
 
     trainer = Trainer(case, build(case))
     trainer.train([9])  # over torch's Adam, Megatron can only load into state that exists
     wanted = _checkpoint(trainer, with_optimizer, is_loading=True)
-    state = dist_checkpointing.load(wanted, str(folder))
-    trainer.model.load_state_dict(state["model"])
+    state = dist_checkpointing.load(wanted, str(folder), strict=strictness)
+    missing, unexpected = trainer.model.load_state_dict(state["model"], strict=False)
+    assert not unexpected
+    assert all(strictness == "log_unexpected" and "_extra_state" in key for key in missing), missing
     if with_optimizer:
         trainer.optimizer.load_state_dict(state["optimizer"])
     else:
@@ -275,6 +278,17 @@ def _checkpoint(trainer, with_optimizer, **options):
             state, metadata=metadata, **options
         )
     return state
+
+
+def checkpoint_warnings(case):
+    """With the distributed optimizer's metadata, and without."""
+    model, metadata, found = build(case), checkpoint_metadata(), []
+    for given in metadata, {"dp_cp_group": metadata["dp_cp_group"]}:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.sharded_state_dict(metadata=given)
+        found.append(" ".join(str(warning.message) for warning in caught))
+    return found
 
 
 def describe(case):

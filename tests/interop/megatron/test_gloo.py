@@ -74,6 +74,13 @@ def test_a_checkpoint_loads_at_another_tp_size(run, tmp_path):
     assert alone == pytest.approx(exact(case)["losses"][1:], abs=1e-4)
 
 
+@slow
+def test_the_distributed_optimizer_over_torchs_adam_gets_a_warning(run):
+    ((distributed, plain),) = run(host.checkpoint_warnings, Case("M"))
+    assert "restores Adam's count of steps wrongly" in distributed
+    assert "Adam" not in plain
+
+
 def test_every_parameter_is_waited_for_before_it_is_read(run):
     assert run(host.owners_not_called, Case()) == [[]]
 

@@ -74,7 +74,7 @@ def test_gradients_are_as_accurate_as_the_stock_mixers(run, model):
 @needs_transformer_engine
 @pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
 def test_fp8_is_as_accurate_as_with_the_stock_mixer(run, recipe):
-    in_bf16 = replace(CASES["hybrid"], heads=16)  # so that 16 divides the projection's width
+    in_bf16 = replace(PURE, pattern="M*-", heads=16)  # so that 16 divides the projection's width
     case = replace(in_bf16, fp8=recipe)
     reports = [run(host.train, each) for each in (case, replace(case, stock=True), in_bf16)]
     ours, stock, bf16 = (sum(gradient_errors(case, report).values()) for report in reports)
@@ -88,7 +88,9 @@ def test_fp8_is_as_accurate_as_with_the_stock_mixer(run, recipe):
 def test_a_checkpoint_moves_between_plain_layers_and_transformer_engine(run, tmp_path, plain_first):
     case = replace(CASES["hybrid"], steps=3, sharded=True)
     run(host.save_after_one_step, replace(case, plain=plain_first), tmp_path)
-    (losses,) = run(host.resume, replace(case, plain=not plain_first), tmp_path, True)
+    # The library's norm and attention ask for an `_extra_state`, which holds only FP8's scales.
+    strictness = "log_unexpected" if plain_first else "assume_ok_unexpected"
+    (losses,) = run(host.resume, replace(case, plain=not plain_first), tmp_path, True, strictness)
     assert losses == pytest.approx(exact(case)["losses"][1:], abs=0.02)
 
 
