@@ -1,13 +1,16 @@
-"""Time our layer against the one it replaces, on one GPU in bf16. It needs mamba_ssm.
+"""Time our layer against the one it replaces, on one GPU in bf16.
 
 python tools/bench_hosts.py megatron    # Megatron-Core's MambaMixer, on the same linear layers
 python tools/bench_hosts.py mamba_ssm   # mamba_ssm's Mamba2
 python tools/bench_hosts.py decode      # the same, one token at a time in a CUDA graph
+
+It needs mamba_ssm, unless --no-peer is given.
 """
 
 import argparse
 import json
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,7 +25,7 @@ SHAPES = {"130m": (768, 1, 16, 2048), "2_7b": (2560, 1, 4, 2048), "8b": (4096, 8
 LIKE: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
 
 
-def megatron_mixers(d_model: int, groups: int) -> list[nn.Module]:
+def megatron_mixer(who: str, d_model: int, groups: int) -> nn.Module:
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
@@ -46,14 +49,13 @@ def megatron_mixers(d_model: int, groups: int) -> list[nn.Module]:
         tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
     )
     collection = ProcessGroupCollection.use_mpu_process_groups()
-    kinds = MambaMixer, Mixer
-    return [kind(config, linears, d_model, pg_collection=collection).bfloat16() for kind in kinds]
+    kind = Mixer if who == "ours" else MambaMixer
+    return kind(config, linears, d_model, pg_collection=collection).bfloat16()
 
 
-def mamba_ssm_layers(d_model: int, groups: int) -> list[nn.Module]:
-    import mamba_ssm
-
-    return [kind(d_model, ngroups=groups, **LIKE) for kind in (mamba_ssm.Mamba2, Mamba2)]
+def mamba_ssm_layer(who: str, d_model: int, groups: int) -> nn.Module:
+    kind = Mamba2 if who == "ours" else import_module("mamba_ssm").Mamba2
+    return kind(d_model, ngroups=groups, **LIKE)
 
 
 def training_call(layer: nn.Module, u: Tensor) -> Callable[[], object]:
@@ -79,18 +81,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("host", choices=["megatron", "mamba_ssm", "decode"])
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--no-peer", action="store_true", help="time only our layer")
     args = parser.parse_args()
     in_megatron = args.host == "megatron"
-    print(json.dumps(machine("mamba_ssm", *["megatron.core"] * in_megatron)))
+    build = megatron_mixer if in_megatron else mamba_ssm_layer
+    sides = ["ours"] if args.no_peer else ["theirs", "ours"]
+    print(
+        json.dumps(machine(*["mamba_ssm"] * (not args.no_peer), *["megatron.core"] * in_megatron))
+    )
     results = []
     for name in args.shapes:
         d_model, groups, b, T = SHAPES[name]
-        theirs, ours = (megatron_mixers if in_megatron else mamba_ssm_layers)(d_model, groups)
-        ours.load_state_dict(theirs.state_dict())
+        layers = {who: build(who, d_model, groups) for who in sides}
+        layers["ours"].load_state_dict(layers[sides[0]].state_dict())
         u = torch.randn(*((T, b) if in_megatron else (b, T)), d_model, requires_grad=True, **LIKE)
         row: dict[str, object] = {"host": args.host, "shape": name}
         make_call = decoding_call if args.host == "decode" else training_call
-        calls = {"theirs": make_call(theirs, u), "ours": make_call(ours, u)}
+        calls = {who: make_call(layer, u) for who, layer in layers.items()}
         for who, call in calls.items():
             wall_ms(call, repeats=3, rounds=1)  # compiles, tunes and warms up
             torch.cuda.reset_peak_memory_stats()

@@ -117,7 +117,7 @@ def main() -> None:
     )
     parser.add_argument("--precisions", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--mixers", nargs="+", choices=["stock", "ours"], default=["stock", "ours"])
-    parser.add_argument("--micro-batches", type=int, default=4, help="in each timed step")
+    parser.add_argument("--micro-batches", type=int, default=8, help="in each timed step")
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
     args = parser.parse_args()
     if not torch.cuda.is_available():
