@@ -48,7 +48,7 @@ class Echo(NamedTuple):
 Links = Callable[[Echo], dist.Work]  # starts a transfer
 
 
-class _Done(dist.Work):
+class Done(dist.Work):
     def wait(self, *_: object, **__: object) -> bool:
         return True
 
@@ -56,7 +56,7 @@ class _Done(dist.Work):
 def free_links(echo: Echo) -> dist.Work:
     """The answer is there at once, for the cost of writing it."""
     echo.answer()
-    return _Done()
+    return Done()
 
 
 class EchoGroup(dist.ProcessGroup):

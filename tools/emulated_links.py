@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
-from echo_group import Echo, free_links
+from echo_group import Done, Echo, free_links
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
@@ -91,8 +91,14 @@ class EmulatedLinks:
     def __call__(self, echo: Echo) -> dist.Work:
         tensor = echo.received if echo.sent is None else echo.sent
         assert tensor is not None
-        if self.are_free or len(echo.members) == 1 or not tensor.is_cuda:
+        if len(echo.members) == 1 or not tensor.is_cuda:
             return free_links(echo)
+        if self.are_free:
+            if echo.collective is not Collective.ALL_GATHER:
+                return free_links(echo)
+            # torch is slow to repeat a row, which would flatter the emulated links.
+            _launch(echo, 0, torch.cuda.get_device_properties().multi_processor_count)
+            return Done()
         span = self.span(echo)
         ways = ("out",) * (echo.sent is not None) + ("in",) * (echo.received is not None)
         lanes = [(span.leaves_the_node, way) for way in ways]
