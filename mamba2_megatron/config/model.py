@@ -92,9 +92,9 @@ class ModelConfig:
         return {kind.letter: kind(self) for _, kind in _kinds_in_use(self, self.plugins)}
 
     @property
-    def experts(self) -> int:
+    def expert_count(self) -> int:
         """The number that `parallel.ep` must divide. 0 for a dense model."""
-        return math.gcd(*(kind.experts() for kind in self.kinds.values()))
+        return math.gcd(*(kind.expert_count() for kind in self.kinds.values()))
 
     def with_plugins(self, plugins: Sequence[str]) -> Self:
         """With the plugins that it needs named, and their options' defaults written out."""

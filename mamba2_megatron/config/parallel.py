@@ -121,7 +121,7 @@ class Job:
         """Every choice of tp, cp, pp and ep that can run this job, the nearest to `like` first."""
         divisors = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
         found = []
-        experts = self.model.experts or 1
+        experts = self.model.expert_count or 1
         eps = [n for n in divisors if experts % n == 0]
         for tp, cp, pp, ep in product(divisors, divisors, divisors, eps):
             asked = replace(like, tp=tp, cp=cp, pp=pp, ep=ep)
@@ -159,7 +159,7 @@ class Job:
             yield from self._expert_problems(layout)
 
     def _expert_problems(self, layout: ParallelConfig) -> Iterator[str]:
-        experts, shards = self.model.experts, layout.shards(self.world_size)
+        experts, shards = self.model.expert_count, layout.shards(self.world_size)
         if not experts:
             yield f"parallel.ep={layout.ep} divides experts, and model.pattern has none"
         if experts % layout.ep:

@@ -98,7 +98,9 @@ class Config:
 
     def sharded_for(self, world_size: int) -> Self:
         """These settings, which have passed `check`, with the default `parallel.shard_within`."""
-        return replace(self, parallel=self.parallel.for_experts(self.model.experts, world_size))
+        return replace(
+            self, parallel=self.parallel.for_experts(self.model.expert_count, world_size)
+        )
 
     def for_device(self, device_type: str) -> Self:
         """These settings, with the precision chosen."""

@@ -4,6 +4,7 @@ The shapes come from the model itself, built on the meta device with one layer o
 """
 
 import math
+import operator
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -30,9 +31,10 @@ class Bucket:
     size: int = 0  # of the working copies, in elements
     shard: int = 0
     parts: int = 0  # stored tensors
+    expert_shard: int = 0  # how much of `shard` is of experts that ep divides
 
     def __add__(self, other: "Bucket") -> "Bucket":
-        return Bucket(self.size + other.size, self.shard + other.shard, self.parts + other.parts)
+        return Bucket(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,21 @@ class LayerWeights:
     partial_shard: int  # of the weights whose gradients the tensor-parallel ranks add up
     matrix_parts: int  # how many stored tensors there are of each sort
     small_parts: int
+    experts: int  # the working copies of its stacks of experts, which `matrices` leaves out
+    expert_shard: int  # how much of `matrix_shard` is of experts that ep divides
+
+    @cached_property
+    def linears(self) -> int:
+        return sum(map(math.prod, self.matrices))
 
     @cached_property
     def size(self) -> int:
-        return sum(map(math.prod, self.matrices))
+        return self.linears + self.experts
 
     @cached_property
     def bucket(self) -> Bucket:
         """Of its matrices alone."""
-        return Bucket(self.size, self.matrix_shard, self.matrix_parts)
+        return Bucket(self.size, self.matrix_shard, self.matrix_parts, self.expert_shard)
 
 
 @dataclass(frozen=True)
@@ -99,9 +107,11 @@ class Layers:
         stages[0][EMBEDDING] = stages[-1][HEAD] = 1
         return stages
 
-    def _buckets(self, stage: int, stages: int, tp: int, sp: bool, shards: int) -> list[Bucket]:
+    def _buckets(
+        self, stage: int, stages: int, tp: int, sp: bool, shards: int, ep: int
+    ) -> list[Bucket]:
         """Those of one pipeline stage, when the weights are kept gathered."""
-        weights = self.weights(tp, sp, shards)
+        weights = self.weights(tp, sp, shards, ep)
         own = {i: weights[self.pattern[i]] for i in self._runs(stages)[stage]}
         runs = cut_into_buckets({index: layer.size for index, layer in own.items()}, shards)
         return [sum((own[index].bucket for index in run), Bucket()) for run in runs]
@@ -119,8 +129,8 @@ class Layers:
         own = [spec for spec in self._specs if spec.name.startswith(prefixes)]
         return whole_tensor_costs(own, self._optim, grid)
 
-    def _weights(self, tp: int, sp: bool, shards: int) -> dict[str, LayerWeights]:
-        return {kind: _share(parts, tp, shards) for kind, parts in self._parts(tp, sp).items()}
+    def _weights(self, tp: int, sp: bool, shards: int, ep: int) -> dict[str, LayerWeights]:
+        return {kind: _share(parts, tp, shards, ep) for kind, parts in self._parts(tp, sp).items()}
 
     def _parts_by_kind(self, tp: int, sp: bool) -> dict[str, list[ParamSpec]]:
         pattern = "".join(self.by_letter)
@@ -136,19 +146,22 @@ class Layers:
         }
 
 
-def _share(parts: list[ParamSpec], tp: int, shards: int) -> LayerWeights:
+def _share(parts: list[ParamSpec], tp: int, shards: int, ep: int) -> LayerWeights:
     def shard(some: list[ParamSpec], shards: int) -> int:
-        shapes = (part.local_shape(tp) for part in some)
+        shapes = (part.local_shape(tp, ep) for part in some)
         return sum(math.ceil(rows / shards) * math.prod(rest) for rows, *rest in shapes)
 
-    matrices = [part for part in parts if part.dtype == "compute"]
+    matrices = [part for part in parts if part.dtype == "compute" and not part.per_expert]
+    experts = [part for part in parts if part.dtype == "compute" and part.per_expert]
     small = [part for part in parts if part.dtype == "fp32"]
     return LayerWeights(
         matrices=[padded_shape(stacked, tp) for stacked in by_parameter(matrices).values()],
-        matrix_shard=shard(matrices, shards),
+        matrix_shard=shard(matrices, shards) + shard(experts, shards // ep),
         small=shard(small, 1),
         small_shard=shard(small, shards),
         partial_shard=shard([part for part in parts if part.partial_gradient], shards),
-        matrix_parts=len(matrices),
+        matrix_parts=len(matrices) + len(experts),
         small_parts=len(small),
+        experts=shard(experts, 1),
+        expert_shard=shard(experts, shards // ep) if ep > 1 else 0,
     )

@@ -74,7 +74,7 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     blocks = held.blocks if work.keep_gathered else held.one_block_of_each_kind
     copies = work.itemsize * (blocks + held.ends) + FP32 * held.small
     for kind in work.layers.fp8_kinds & rank.blocks.keys():  # by rows and by columns
-        copies += 2 * work.weights[kind].size * (rank.blocks[kind] if work.keep_gathered else 1)
+        copies += 2 * work.weights[kind].linears * (rank.blocks[kind] if work.keep_gathered else 1)
     moments = _moments(work, rank, by_kind)
     peak, closing = max(moments, key=sum), moments[-1]
     gradients = FP32 * (blocks + held.ends + held.small) + peak.reduced
@@ -99,6 +99,7 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     # An optimizer that needs whole tensors has one more, across tp and the shards.
     across_both = bool(rank.whole_tensors.transfers) and min(work.layout.tp, work.shards) > 1
     communicators = sum(n > 1 for n in axes) + across_both
+    communicators += (work.layout.ep > 1) + (1 < work.layout.ep < work.shards)
     runtime = hardware.RUNTIME_BYTES + hardware.COMMUNICATOR_BYTES * communicators
     if work.replays:
         recorded = work.micro_batches if work.layout.pp > 1 else 1

@@ -68,6 +68,10 @@ def layer_passes(work: Workload, kind: str) -> Passes:
     if work.replays:  # only the transfers, which cut the graphs, are left to the host
         forward, backward = Cost(forward.gpu), Cost(backward.gpu)
     transfers, matmuls = layer_transfers(work, kind), _hiding_matmuls(work, kind)
+    if work.layout.ep > 1 and kind not in ENDS:
+        forward += _hidden_of_ep(work, transfers.forward, work.costs[kind].flops_beside_ep[0])
+        backward += _hidden_of_ep(work, transfers.recomputed, work.costs[kind].flops_beside_ep[0])
+        backward += _hidden_of_ep(work, transfers.backward, work.costs[kind].flops_beside_ep[1])
     # Forward, a chunk travels beside the other chunks' matmuls. One has none, unless those of the
     # next layer take part. Backward, all travel beside the weights' gradients.
     chunks = work.tp_chunks
@@ -96,9 +100,20 @@ def _overlapped(work: Workload, transfers: list[Transfer], matmuls: float, share
     return tp + blocking(work, [transfer for transfer in transfers if transfer.axis != "tp"])
 
 
+def _hidden_of_ep(work: Workload, transfers: list[Transfer], flops: float) -> Cost:
+    """Negative: the wait for ep's transfers that those FLOPs, running beside them, take off."""
+    if not (ours := [transfer for transfer in transfers if transfer.axis == "ep"]):
+        return Cost()
+    beside = gpu_seconds(work, Kernels(0, 0, flops, hardware.MATMUL_EFFICIENCY))
+    hidden = min(blocking(work, ours).waiting, beside)
+    return Cost(waiting=-hidden * (1 - Network(work).slowdown(ours[0])))
+
+
 def _hiding_matmuls(work: Workload, kind: str) -> float:
     """The seconds of one pass through a layer's linear layers, if tp's transfers overlap them."""
     if kind in ENDS or work.layout.tp == 1 or not work.layout.tp_overlap:
+        return 0
+    if work.weights[kind].experts:  # whose layer waits for its own collectives
         return 0
     linears = (shape for shape in work.weights[kind].matrices if len(shape) == 2)
     return _matmul(work, sum(map(math.prod, linears)), work.tokens, work.is_fp8(kind))
@@ -114,6 +129,7 @@ def _block(work: Workload, kind: str) -> Passes:
     if work.recompute == "full":
         backward += forward + Cost(host=hardware.HOST_CHECKPOINT_SECONDS)
         has_projections = [len(shape) for shape in matrices] == [2, 2]
+        has_projections &= not work.weights[kind].experts
         if work.layout.tp > 1 and has_projections and not cost.sums_scalars:  # it skips out_proj
             backward += Cost(
                 -_matmul(work, math.prod(matrices[-1]), work.tokens, work.is_fp8(kind))

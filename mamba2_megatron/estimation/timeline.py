@@ -121,14 +121,16 @@ def _bucket_costs(work: Workload, buckets: list[Bucket], itemsize: int) -> _Buck
 
     gathers = reductions = replications = Cost()
     for bucket, count in Counter(buckets).items():
-        gather, reduce, replicate = traffic.group_transfers(work, bucket.shard, itemsize)
         # Weights are copied twice from FSDP's buffer, and gradients once into it.
         gathering = streaming(work, 4 * itemsize * bucket.size, kernels=4)
         reducing = streaming(work, 2 * FP32 * bucket.size, kernels=2)
         host = hardware.HOST_BUCKET_SECONDS + hardware.HOST_PART_SECONDS * bucket.parts
-        gathers += (Cost(gathering, host) + beside(gather)) * count
-        reductions += (Cost(reducing, host) + beside(reduce)) * count
-        replications += beside(replicate) * count
+        gathers += Cost(gathering, host) * count
+        reductions += Cost(reducing, host) * count
+        for gather, reduce, replicate in traffic.bucket_transfers(work, bucket, itemsize):
+            gathers += beside(gather) * count
+            reductions += beside(reduce) * count
+            replications += beside(replicate) * count
     return _BucketCosts(gathers, reductions, replications)
 
 
@@ -136,7 +138,7 @@ def _fp8_casts(work: Workload, rank: Rank) -> Cost:
     """Of the weights, whenever they have been gathered."""
     casts = Cost()
     for kind in work.layers.fp8_kinds & rank.blocks.keys():
-        gpu = streaming(work, 4 * work.weights[kind].size, kernels=4)
+        gpu = streaming(work, 4 * work.weights[kind].linears, kernels=4)
         casts += Cost(gpu, 2 * hardware.HOST_CAST_SECONDS) * rank.blocks[kind]
     return casts
 

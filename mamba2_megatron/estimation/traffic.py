@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
+from mamba2_megatron.estimation.layers import Bucket
 from mamba2_megatron.estimation.links import Span, bytes_from_each_rank, channels, transfer_seconds
 from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32, Collective, Transfer
@@ -103,12 +104,23 @@ class GroupTransfers(NamedTuple):
     replicate: Transfer  # once a step, after the last reduction
 
 
-def group_transfers(work: Workload, shard: int, itemsize: int) -> GroupTransfers:
+def group_transfers(
+    work: Workload, shard: int, itemsize: int, of_experts: bool = False
+) -> GroupTransfers:
+    axis = "expert_shards" if of_experts else "shards"
+    whole = shard * work.shards // (work.layout.ep if of_experts else 1)
     return GroupTransfers(
-        Transfer("shards", Collective.ALL_GATHER, itemsize * shard * work.shards),
-        Transfer("shards", Collective.REDUCE_SCATTER, FP32 * shard * work.shards),
+        Transfer(axis, Collective.ALL_GATHER, itemsize * whole),
+        Transfer(axis, Collective.REDUCE_SCATTER, FP32 * whole),
         Transfer("replicas", Collective.ALL_REDUCE, FP32 * shard),
     )
+
+
+def bucket_transfers(work: Workload, bucket: Bucket, itemsize: int) -> list[GroupTransfers]:
+    groups = [group_transfers(work, bucket.shard - bucket.expert_shard, itemsize)]
+    if bucket.expert_shard:
+        groups.append(group_transfers(work, bucket.expert_shard, itemsize, of_experts=True))
+    return groups
 
 
 def whole_step_groups(work: Workload, rank: Rank) -> list[GroupTransfers]:
@@ -142,13 +154,13 @@ def bytes_sent(work: Workload, rank: Rank) -> dict[str, float]:
 
     gathers, reductions = (1, 1) if work.keep_gathered else (2 * micro_batches, micro_batches)
     for kind, layers in rank.blocks.items():
-        group = group_transfers(work, work.weights[kind].matrix_shard, work.itemsize)
-        for transfer, times in zip(group, (gathers, reductions, 1), strict=True):
-            counts[transfer] += layers * times
-        if not work.keep_gathered and work.layout.pp == 1:
-            # Where the passes turn round, a layer runs twice in a row on one gather.
-            first, last = (work.layers.pattern[index] == kind for index in (0, -1))
-            counts[group.gather] -= first * (micro_batches - 1) + last * micro_batches
+        for group in bucket_transfers(work, work.weights[kind].bucket, work.itemsize):
+            for transfer, times in zip(group, (gathers, reductions, 1), strict=True):
+                counts[transfer] += layers * times
+            if not work.keep_gathered and work.layout.pp == 1:
+                # Where the passes turn round, a layer runs twice in a row on one gather.
+                first, last = (work.layers.pattern[index] == kind for index in (0, -1))
+                counts[group.gather] -= first * (micro_batches - 1) + last * micro_batches
 
     for kind, layers in rank.layers.items():
         forward, recomputed, backward = layer_transfers(work, kind)
@@ -159,7 +171,8 @@ def bytes_sent(work: Workload, rank: Rank) -> dict[str, float]:
         for transfer in forward + recomputed + backward:
             counts[transfer] += layers * micro_batches
 
-    axes = (axis for axis in ("tp", "cp", "pp", "shards", "replicas") if network.ranks(axis) > 1)
+    names = "tp", "cp", "pp", "shards", "replicas", *("ep", "expert_shards") * (work.layout.ep > 1)
+    axes = (axis for axis in names if network.ranks(axis) > 1)
     return {
         axis: sum(times * network.sent(t) for t, times in counts.items() if t.axis == axis)
         for axis in axes

@@ -87,7 +87,7 @@ class Workload:
         self.has_keep_gathered = self.uses_fsdp and layout.engine == "torch"  # or it is moot
         self.keep_gathered = not (self.has_keep_gathered and layout.keep_gathered is False)
         self.sp = layout.sp and layout.tp > 1
-        self.weights = self.layers.weights(layout.tp, self.sp, self.shards)
+        self.weights = self.layers.weights(layout.tp, self.sp, self.shards, layout.ep)
 
         self.recompute = train.recompute
         self.fp8 = train.precision == "fp8"
@@ -107,6 +107,7 @@ class Workload:
             recompute=self.recompute,
             document_length=(document_length or config.data.seq_len) if self.packed else None,
             matrices=[],
+            ep=layout.ep,
         )
         self.tokens = self.shape.tokens  # in a micro-batch, inside a layer
         self.residual = self.shape.residual  # elements
@@ -152,7 +153,7 @@ class Workload:
         layers = stages[0] if len(stages) == 1 else sum(stages, Counter())
         ends = [end for end in ENDS if end in layers][: 1 if self.model.tie_embeddings else 2]
         sent = 2 * len(stages) - (EMBEDDING in layers) - (HEAD in layers)
-        grid = Grid(self.replicas, self.shards, self.layout.tp)
+        grid = Grid(self.replicas, self.shards, self.layout.tp, self.layout.ep)
         whole_tensors = self.layers.whole_tensors(index, pp, self.layout.interleave, grid)
         held, buckets = self._held(layers, ends), self._buckets(index, layers, ends)
         return Rank(index, stages, layers, ends, sent, held, buckets, whole_tensors)
@@ -165,7 +166,7 @@ class Workload:
             return Buckets(outer, blocks, head)
         layout, stages = self.layout, self.layout.pp * self.layout.interleave
         first, *rest = chain.from_iterable(
-            self.layers.buckets(stage, stages, layout.tp, self.sp, self.shards)
+            self.layers.buckets(stage, stages, layout.tp, self.sp, self.shards, layout.ep)
             for stage in range(index, stages, layout.pp)
         )
         return Buckets([sum(outer, first)], rest, head)

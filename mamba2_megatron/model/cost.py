@@ -1,7 +1,7 @@
 """The terms in which a kind of layer gives its cost to the planner.
 
 A kind counts only what lies between its linear layers. The planner adds the norm, a matmul for
-each weight of the compute dtype, and the tensor-parallel collectives.
+each weight of the compute dtype but for stacks of experts, and the tensor-parallel collectives.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Collective(Enum):
 
 
 class Transfer(NamedTuple):
-    axis: str  # tp, cp, pp, or the two halves of dp: shards and replicas
+    axis: str  # tp, cp, pp, ep, or the two halves of dp: shards and replicas
     collective: Collective
     size: int  # of the whole tensor, in bytes
 
@@ -57,6 +57,7 @@ class LocalShape:
     # With packed documents, the length of the one around the average token.
     document_length: float | None
     matrices: list[tuple[int, ...]]  # the layer's weights of the compute dtype, as they are padded
+    ep: int = 1
 
     @property
     def segment(self) -> int:
@@ -99,6 +100,7 @@ class LayerCost:
     # Seconds that Python takes to launch the whole layer, forward and backward.
     launching: tuple[float, float] = (1e-3, 1.5e-3)
     transfers: Sequence[Transfer] = ()  # that it waits for, the same in each direction
+    flops_beside_ep: tuple[float, float] = (0, 0)  # forward and backward: they hide ep's transfers
     recomputed: Sequence[Kernels] = ()  # under selective recomputation
     launching_recomputed: float = 0
     recasts_inputs: bool = False  # its linear layers have `recast_input`

@@ -108,7 +108,7 @@ class LayerKind(ABC):
         """The counts that tensor parallelism must divide, by what they count."""
         return {}
 
-    def experts(self) -> int:
+    def expert_count(self) -> int:
         """How many a layer has for expert parallelism to divide."""
         return 0
 

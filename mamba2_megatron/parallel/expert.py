@@ -12,7 +12,7 @@ A round trip has three stages, and a layer does other work between them, while t
 Each stage runs outside the CUDA graphs. What has a changing size stays inside the `_Trip`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,22 +57,25 @@ class _Trip:
         # Tokens are sorted by rank just as they will be by expert.
         most = len(x) * min(ranks, choices.shape[1])
         self._routes = stages_for(x).sort(every_rank.where(goes_to_rank, NOWHERE), ranks, most)
-        routing = torch.cat([weights, choices.to(weights.dtype)], dim=1)
 
         self._sent, _, self._received, loads = torch.cat([counts, their_counts], dim=1).T.tolist()
-        self._tokens = self._routes.choice_of_row[: sum(self._sent)] // ranks
+        token_and_rank = self._routes.choice_of_row[: sum(self._sent)]
+        self._tokens = token_and_rank // ranks
+        # Each copy of a token numbers its choices as the rank that gets it does.
+        there = self._rows_of(choices) - (token_and_rank % ranks * local_experts)[:, None]
+        there = there.where((there >= 0) & (there < local_experts), NOWHERE)
+        routing = torch.cat([self._rows_of(weights), there.to(weights.dtype)], dim=1)
         self._turns = list(_turns(self._received, loads, MOST_LOAD * choices.numel()))
         self._step = max(1, len(x) // 32)
-        self._arriving = self._to_experts(x, routing)
+        self._arriving = self._to_experts(self._rows_of(x), routing)
 
     @torch.no_grad()  # a replay calls it outside autograd's functions
     def run_experts(self, experts: ExpertWeights) -> None:
         x, routing = self._take_arrivals()
         weights, choices = routing.chunk(2, dim=1)
         count = len(experts.out_proj)
-        choices = choices.int() - self._group.rank() * count
-        choices = choices.where((choices >= 0) & (choices < count), NOWHERE)
-        choices[sum(self._received) :] = NOWHERE
+        choices = choices.int()
+        choices[sum(self._received) :] = NOWHERE  # the padding
         self._passes: list[tuple[slice, ExpertsPass, Tensor | None]] = []
         outputs = []
         for tokens, load in self._turns:
@@ -91,7 +94,7 @@ class _Trip:
         y.copy_(stages_for(y).combine(rows, self._routes))
 
     def send_gradient(self, dy: Tensor) -> None:
-        self._arriving = self._to_experts(dy)
+        self._arriving = self._to_experts(self._rows_of(dy))
 
     @torch.no_grad()
     def run_experts_backward(self, experts: ExpertWeights) -> None:
@@ -110,9 +113,12 @@ class _Trip:
         for total, rows in zip((dx, d_weights), self._take_arrivals(), strict=True):
             total.copy_(stages_for(total).combine(rows, self._routes))
 
-    def _to_experts(self, *by_token: Tensor) -> _Arriving:
-        rows = [values.index_select(0, self._tokens) for values in by_token]
-        return self._start(rows, self._sent, self._received)
+    def _rows_of(self, by_token: Tensor) -> Tensor:
+        """One for each rank that a token goes to, in the order of the ranks."""
+        return by_token.index_select(0, self._tokens)
+
+    def _to_experts(self, *rows: Tensor) -> _Arriving:
+        return self._start([*rows], self._sent, self._received)
 
     def _from_experts(self, *rows: Tensor) -> _Arriving:
         return self._start([t[: sum(self._received)] for t in rows], self._received, self._sent)
@@ -153,8 +159,8 @@ def _round_up(count: int, step: int) -> int:
     return max(step, count + -count % step)
 
 
-def _joined(runs: Any) -> Tensor:
-    return runs[0] if len(runs) == 1 else torch.cat(runs)
+def _joined(runs: Sequence[Tensor]) -> Tensor:
+    return runs[0] if len(runs) == 1 else torch.cat([*runs])
 
 
 class ExpertParallel:

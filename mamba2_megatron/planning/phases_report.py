@@ -69,7 +69,8 @@ def _run(plan: PhasedPlan) -> Iterator[str]:
     if plan.steps_done or config.last_step < config.train.steps:
         yield f"To go:   step {plan.steps_done:,} to {config.last_step:,}, in {config.run.dir}"
     yield f"GPUs:    {plan.gpus} x {card.name} with {card.memory_gib:g} GiB"
-    yield f"Given:   dp {layout.dp(plan.gpus)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}"
+    ep = f", ep {layout.ep}" * (layout.ep > 1)
+    yield f"Given:   dp {layout.dp(plan.gpus)}, tp {layout.tp}, cp {layout.cp}, pp {layout.pp}{ep}"
 
 
 def _phase(part: PhasePlan, gpus: int) -> Iterator[str]:
@@ -92,6 +93,7 @@ def _layouts(plan: PhasedPlan, command: Command, rows: int) -> Iterator[str]:
     def row(found: CommonLayout) -> list[str]:
         layout = found.config.parallel
         also = {
+            f"ep={layout.ep}": layout.ep > 1,
             "sp": layout.sp,
             f"interleave={layout.interleave}": layout.interleave > 1,
             f"shard_within={layout.shard_within}": layout.shard_within,

@@ -15,7 +15,15 @@ from mamba2_megatron.planning.plan import Plan
 
 Command = Callable[[Estimate], str]  # that would start the run on a layout
 
-AXES = {"tp": "tp", "cp": "cp", "pp": "pp", "shards": "dp", "replicas": "dp, among replicas"}
+AXES = {
+    "tp": "tp",
+    "cp": "cp",
+    "pp": "pp",
+    "shards": "dp",
+    "replicas": "dp, among replicas",
+    "ep": "ep, if routing is even",
+    "expert_shards": "dp, for the experts",
+}
 COLUMNS = (
     "dp",
     "tp",
@@ -112,7 +120,8 @@ def _given(plan: Plan, estimate: Estimate) -> Iterator[str]:
     layout, speed = work.layout, plan.config.tokens_per_step / estimate.time.total
     yield (
         f"As given: dp {work.dp}, tp {layout.tp}{' with sp' * work.sp}, cp {layout.cp}, "
-        f"pp {layout.pp}, {work.micro_batches} micro-batch(es) of {work.micro_batch}, "
+        f"pp {layout.pp}, {f'ep {layout.ep}, ' * (layout.ep > 1)}"
+        f"{work.micro_batches} micro-batch(es) of {work.micro_batch}, "
         f"recompute {work.recompute}{'' if work.keep_gathered else ', keep_gathered=false'}"
     )
     yield f"  {rounded(speed)} tokens/s, at an MFU of {_mfu(estimate):.0%}"
@@ -168,6 +177,7 @@ def _layouts(plan: Plan, rows: int) -> Iterator[str]:
     def row(estimate: Estimate) -> list[str]:
         work, layout, time = estimate.work, estimate.work.layout, estimate.time
         also = {
+            f"ep={layout.ep}": layout.ep > 1,
             "sp": work.sp,
             f"interleave={layout.interleave}": layout.interleave > 1,
             f"shard_within={layout.shard_within}": layout.shard_within,

@@ -23,6 +23,7 @@ class Search:
         self._config, self._gpus, self._cluster = config, gpus, cluster
         self._document_length = document_length
         self._layers = Layers(config)
+        self._experts = config.model.expert_count
         self._job = Job(config.model, gpus, config.data.seq_len, config.train.global_batch, 1)
 
     def workload(self, config: Config) -> Workload:
@@ -34,7 +35,7 @@ class Search:
         return self._layers.by_letter[letters[0]].description if letters else None
 
     def best_layouts(self) -> list[Estimate]:
-        """For each choice of tp, cp and pp, the best of all the other choices, if any fits."""
+        """For each choice of tp, cp, pp and ep, the best of all the other choices, if any fits."""
         found = []
         for grid in self._grids():
             if options := [e for layout in self._variants(grid) for e in self._that_fit(layout)]:
@@ -46,11 +47,15 @@ class Search:
         for tp in divisors(min(self._gpus, self._cluster.gpus_per_node)):
             for cp in divisors(math.gcd(self._gpus // tp, self._job.seq_len)):
                 for pp in divisors(self._gpus // (tp * cp)):
-                    yield ParallelConfig(tp=tp, cp=cp, pp=pp)
+                    for ep in divisors(math.gcd(self._gpus // (tp * pp), self._experts or 1)):
+                        grid = ParallelConfig(tp=tp, cp=cp, pp=pp, ep=ep)
+                        yield grid.for_experts(self._experts, self._gpus)
 
     def _variants(self, grid: ParallelConfig) -> Iterator[ParallelConfig]:
         per_node = self._cluster.gpus_per_node
-        sharding = [None, per_node] if self._gpus // grid.pp > per_node else [None]
+        sharding = [grid.shard_within]
+        if grid.shards(self._gpus) * grid.tp > per_node:
+            sharding.append(per_node)
         for sp, interleave, shard_within in product({False, grid.tp > 1}, INTERLEAVES, sharding):
             layout = replace(grid, sp=sp, interleave=interleave, shard_within=shard_within)
             optimizer = self._config.optim.kind().unsupported_reason(layout)

@@ -38,6 +38,8 @@ class Watcher(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.overloadpacket in (aten.mm, aten.addmm, aten.addmm_, aten._scaled_mm):
             result = self.matmul(op, args, kwargs)
+        elif op.overloadpacket is aten._grouped_mm:
+            result = args[0].new_empty(len(args[0]), args[1].shape[2])
         else:
             result = op(*args, **kwargs)
         new = False

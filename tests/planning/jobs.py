@@ -24,7 +24,8 @@ def workload(settings, cluster=None):
     values = {name: int(v) if v.isdigit() else words.get(v, v) for name, v in pairs}
     dp, micro_batches = values.pop("dp"), values.pop("micro_batches")
     config = deepcopy(_defaults())
-    groups = config.parallel, config.train, config.data, config.model, config.model.ablation
+    groups = config.parallel, config.train, config.data, config.model
+    groups += config.model.ablation, config.model.moe
     for name, value in values.items():
         setattr(next(group for group in groups if hasattr(group, name)), name, value)
     config.train.global_batch = dp * micro_batches * config.train.micro_batch

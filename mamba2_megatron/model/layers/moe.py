@@ -4,6 +4,7 @@ Tensor parallelism divides every expert's width. Each of its ranks routes all th
 a term of their update, so the layer needs only the collectives of an MLP.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,15 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.kernels.moe import routed_experts, router_logits, top_k
 from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.model import init
+from mamba2_megatron.model.cost import (
+    FP32,
+    Collective,
+    Kernels,
+    LayerCost,
+    LocalShape,
+    Op,
+    Transfer,
+)
 from mamba2_megatron.model.kind import EVERYTHING, LayerKind
 from mamba2_megatron.model.layers.mlp import HIDDEN_PARTS, Mlp, MlpKind
 from mamba2_megatron.model.mixer import Mixer, MixerOutput
@@ -28,6 +38,11 @@ from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL
 
 # A load this near to even is even. The difference is rounding, which depends on the layout.
 EVEN_WITHIN = 1e-5
+
+# For the planner: the experts' share of an H100's peak, forward and backward; and under expert
+# parallelism, an allowance for the fullest rank's load over the mean.
+EFFICIENCY = 0.55, 0.49
+PLANNED_LOAD = 1.25
 
 # For a weight that every tensor-parallel rank holds, and uses for its own term of the update.
 _undivided = partial(ParamSpec, role=Role.LINEAR, split=None, partial_gradient=True)
@@ -211,11 +226,48 @@ class MoeKind(LayerKind):
             "channels of the shared expert": self.config.moe.shared_width,
         }
 
-    def experts(self) -> int:
+    def expert_count(self) -> int:
         return self.config.moe.experts
 
     def new_cache(self, rows: int, capacity: int, like: Tensor) -> None:
         return None
+
+    def cost(self, shape: LocalShape) -> LayerCost:
+        config, moe = self.config, self.config.moe
+        parts = len(HIDDEN_PARTS[config.mlp])
+        d, width = _routed_width(config), _expert_width(config) // shape.tp
+        shared, latent = moe.shared_width // shape.tp, moe.latent_width or 0
+        elsewhere = moe.experts - moe.experts // shape.ep
+        misses_a_rank = math.comb(elsewhere, moe.top_k) / math.comb(moe.experts, moe.top_k)
+        copies = shape.ep * (1 - misses_a_rank)  # that are sent of a token, if routing is even
+        uneven = PLANNED_LOAD if shape.ep > 1 else 1
+        rows = uneven * moe.top_k * shape.column  # the bytes of one value in each row
+        received = uneven * copies * shape.column * d
+
+        scores = FP32 * shape.tokens * moe.experts
+        saved = rows * parts * width + scores + 4 * FP32 * shape.tokens * moe.top_k
+        saved += shape.column * parts * shared + shape.linear_input(shared + latent)
+        saved += received if shape.ep > 1 else shape.column * latent
+        scratch = rows * ((parts + 1) * width + d) + (3 if shape.ep > 1 else 2) * received
+
+        weights = (parts + 1) * width * d  # of one expert
+        flops = 2 * uneven * moe.top_k * shape.tokens * weights
+        moved = rows * d + (5 if shape.ep > 1 else 1) * received + 3 * shape.column * shape.d_model
+        gradients = FP32 * weights * moe.experts // shape.ep  # half of their traffic hides
+        routed = Op(
+            Kernels(moved + 12 * scores, 30, flops, EFFICIENCY[0]),
+            Kernels(moved + 12 * scores + gradients, 30, 2 * flops, EFFICIENCY[1]),
+        )
+        trip = Transfer("ep", Collective.ALL_TO_ALL, round(copies * shape.column * d))
+        of_shared = 2 * shape.tokens * (parts + 1) * shared * shape.d_model
+        return LayerCost(
+            saved=round(saved),
+            scratch=round(scratch),
+            ops=[routed, shape.elementwise((parts + 1) * shared, (2 * parts + 1) * shared)],
+            launching=(2e-3, 2.5e-3),
+            transfers=[trip] * 2 * (shape.ep > 1),
+            flops_beside_ep=(of_shared, 2 * of_shared),
+        )
 
     def variations(self) -> list[str]:
         return [f"top {self.config.moe.top_k} of {self.config.moe.experts} experts"]
