@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import torch
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.estimation.hardware import Cluster
 from mamba2_megatron.estimation.traffic import bytes_sent
+from mamba2_megatron.kernels.moe import top_k
+from mamba2_megatron.model.layers import moe
 from mamba2_megatron.planning.search import Search
-from tests.planning.dry_gpu import build
+from tests.planning.dry_gpu import batch, build
 from tests.planning.jobs import workload
 from tests.planning.test_memory import assert_peaks_match, assert_saved_bytes_match
 from tools.echo_group import as_rank, free_links
@@ -31,7 +34,7 @@ def test_the_planned_memory_is_what_a_step_allocates(settings):
 
 def test_the_planned_traffic_is_what_a_rank_sends():
     work = workload(f"{MOE} d_model=128 expert_width=16 dp=8 ep=4 precision=fp32 seq_len=256")
-    tokens = torch.randint(1024, (4, 257), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
     sent = Counter()
 
     def links(echo):
@@ -39,10 +42,13 @@ def test_the_planned_traffic_is_what_a_rank_sends():
         sent[{8: "shards", 4: "ep", 2: "expert_shards"}[ranks]] += echo.size * (1 - 1 / ranks)
         return free_links(echo)
 
-    with as_rank(0, work.gpus, links):
+    def at_random(keys, scores, k):  # an echo's gathered router has each of its rows many times
+        return top_k(torch.rand(keys.shape, generator=generator), scores, k)
+
+    with as_rank(0, work.gpus, links), mock.patch.object(moe, "top_k", at_random):
         step = build(work.config)
         step.load(lambda part: part.initial(0))
-        step.forward_backward(tokens)
+        step.forward_backward(*batch(work))
     assert bytes_sent(work, work.ranks[0]) == pytest.approx(dict(sent), rel=0.06)
 
 
