@@ -3,7 +3,7 @@
 python tools/check_llama_cpp.py --convert "python llama.cpp/convert_hf_to_gguf.py"
 
 It needs `llama-debug` on the PATH. It exits 1 unless llama.cpp runs just those exports whose model
-cards say so, and runs them correctly.
+cards say so, and runs them correctly. The cards name the builds that passed.
 """
 
 import argparse
@@ -41,7 +41,7 @@ SIGMOID = MoeConfig(shared_width=64, top_k=3, routed_scale=2.5)
 SOFTMAX = MoeConfig(shared_width=64, top_k=3, router="softmax")
 CASES: list[tuple[str, str | None, dict[str, Any]]] = [  # a name, --class, and settings
     ("mamba2_*", None, dict(pattern="MM")),
-    ("several groups", None, dict(pattern="MM", n_groups=2)),
+    ("mamba2, several groups", None, dict(pattern="MM", n_groups=2)),
     ("mamba2_mlp_2_7b", None, dict(pattern="M-M-")),
     ("mamba2_mlp_attn_2_7b", None, dict(pattern="M-*-")),
     ("transformerpp_2_7b", None, dict(pattern="*-*-")),

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.interop.formats import format_for_export
 
 
 def peer_model(config: ModelConfig, dtype: torch.dtype) -> nn.Module:
@@ -11,19 +12,5 @@ def peer_model(config: ModelConfig, dtype: torch.dtype) -> nn.Module:
     from mamba_ssm.models.config_mamba import MambaConfig
     from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
 
-    layer = {
-        "layer": "Mamba2",
-        "d_state": config.d_state,
-        "d_conv": config.d_conv,
-        "expand": config.expand,
-        "headdim": config.head_dim,
-        "ngroups": config.n_groups,
-    }
-    settings = MambaConfig(
-        d_model=config.d_model,
-        n_layer=len(config.pattern),
-        vocab_size=config.vocab_size,
-        ssm_cfg=layer,
-        tie_embeddings=config.tie_embeddings,
-    )
+    settings = MambaConfig(**format_for_export(config, "mamba_ssm").write(config))
     return MambaLMHeadModel(settings, device="cuda", dtype=dtype)

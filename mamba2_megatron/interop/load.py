@@ -19,10 +19,12 @@ from mamba2_megatron.data.model_tokenizer import named_tokenizer, saved_tokenize
 from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.tokenizer_folder import read_model_settings
 from mamba2_megatron.errors import UserError
+from mamba2_megatron.generation.limits import require_memory
 from mamba2_megatron.hub import HUB_NAME
 from mamba2_megatron.interop.in_memory import InMemory
 from mamba2_megatron.interop.pretrained import Pretrained, download
 from mamba2_megatron.model.language_model import LanguageModel
+from mamba2_megatron.model.size import parameter_count
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,12 @@ def load_model(
         dtype: of the matrices. As in training, all other weights stay in fp32 at least.
     """
     weights = source if isinstance(source, Source) else open_source(source)
+    require_memory(
+        parameter_count(weights.model_config) * dtype.itemsize,
+        device,
+        f"The weights in {dtype}",
+        "Use a larger device, or a narrower dtype (--dtype).",
+    )
     model = empty_model(weights.model_config, device, dtype)
     model.load_stored(lambda part: weights.read(part.name))
     return model

@@ -33,7 +33,7 @@ def serving_notes(target: Format, config: ModelConfig) -> list[str]:
         return []
     return [
         vllm_note(target.unserved_by_vllm(config)),
-        llama_cpp_note(target.unserved_by_llama_cpp(config)),
+        llama_cpp_note(target.unserved_by_llama_cpp(config), target.llama_cpp_evidence(config)),
     ]
 
 

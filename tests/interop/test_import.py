@@ -59,7 +59,7 @@ THEIRS = {
     ),
     "granite-sparse": (
         "granitemoehybrid",
-        GRANITE | dict(num_local_experts=5, num_experts_per_tok=3, tie_word_embeddings=True),
+        GRANITE | dict(num_local_experts=6, num_experts_per_tok=3, tie_word_embeddings=True),
     ),
 }
 

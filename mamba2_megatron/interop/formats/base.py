@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.config.model import TRAINING_SETTINGS, ModelConfig
+from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.kinds import ATTENTION, EXPERTS, MAMBA, MLP
 from mamba2_megatron.interop.formats.rows import Rows
@@ -132,6 +133,9 @@ class Format(ABC):
     def _read(self, settings: Settings, config: ModelConfig) -> ModelConfig:
         """Complete the `config` that the tables gave."""
 
+    def _read_experts(self, settings: Settings) -> MoeConfig:
+        return MoeConfig(router=self.only_value["moe.router"], **settings.read(self.expert_keys))
+
     # Tensors.
 
     def depth(self, config: ModelConfig) -> int:
@@ -182,6 +186,10 @@ class Format(ABC):
 
     def unserved_by_llama_cpp(self, config: ModelConfig) -> Unserved | None:
         return None
+
+    def llama_cpp_evidence(self, config: ModelConfig) -> str:
+        """What tools/check_llama_cpp.py found."""
+        return "Build b9222 gave the right logits for a tiny model of this class."
 
     def loading_code(self, config: ModelConfig) -> str:
         """For the model card."""

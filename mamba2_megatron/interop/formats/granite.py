@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.interop.formats import rotary
 from mamba2_megatron.interop.formats.bamba import Bamba
 from mamba2_megatron.interop.formats.base import SEPARATE_PROJECTIONS
@@ -132,7 +131,7 @@ class GraniteMoeHybrid(HybridPairs):
             width = settings.size(SHARED_WIDTH, 1024)
             return replace(config, pattern=_read_pattern(settings, MLP), mlp_width=width)
         pattern = _read_pattern(settings, EXPERTS)
-        moe = MoeConfig(router="softmax", **settings.read(self.expert_keys))
+        moe = self._read_experts(settings)
         aux_loss = settings.get(AUX_LOSS, 0.001) * _aux_loss_ratio(pattern, moe.top_k)
         moe = replace(moe, shared_width=settings.get(SHARED_WIDTH, 1024), aux_loss_coeff=aux_loss)
         return replace(config, pattern=pattern, moe=moe)

@@ -6,7 +6,11 @@ from typing import Any, ClassVar
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.interop.formats.base import INNER_WIDTH, Format
 from mamba2_megatron.interop.formats.kinds import MAMBA
-from mamba2_megatron.interop.formats.serving import Unserved, vocabulary_unserved
+from mamba2_megatron.interop.formats.serving import (
+    Unserved,
+    inner_width_unserved,
+    vocabulary_unserved,
+)
 from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
 
@@ -37,9 +41,13 @@ class Mamba2(Format):
     aliases: ClassVar = {"backbone.embedding.": "backbone.embeddings."}
 
     def unserved_by_llama_cpp(self, config: ModelConfig) -> Unserved | None:
-        if config.d_inner != 2 * config.d_model:
-            return Unserved("its inner width must be twice the model's")
-        return vocabulary_unserved(config, 16)
+        return inner_width_unserved(config) or vocabulary_unserved(config, 16)
+
+    def llama_cpp_evidence(self, config: ModelConfig) -> str:
+        return (
+            "Build b8646 gave the right logits for a tiny model of this class, which b9222 cannot "
+            "load."
+        )
 
     def _write(self, config: ModelConfig) -> dict[str, Any]:
         # No time_step_limit: 4.x and 5.x cannot read each other's infinity.

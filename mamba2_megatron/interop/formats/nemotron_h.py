@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from mamba2_megatron.config.model import ModelConfig
-from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.interop.formats.base import INNER_WIDTH, SEPARATE_PROJECTIONS, Format
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.kinds import ATTENTION, EXPERTS, MAMBA, MLP
@@ -108,6 +107,12 @@ class NemotronH(Format):
             return Unserved("it cannot mix MLP and mixture-of-experts layers")
         return vocabulary_unserved(config, 8)
 
+    def llama_cpp_evidence(self, config: ModelConfig) -> str:
+        found = super().llama_cpp_evidence(config)
+        if EXPERTS in config.pattern:
+            return found
+        return f"{found} Convert it under transformers 4.57.6: under 5, the result does not load."
+
     def _write(self, config: ModelConfig) -> dict[str, Any]:
         written = {
             "hybrid_override_pattern": config.pattern,
@@ -146,10 +151,7 @@ class NemotronH(Format):
         if settings.size("topk_group", 1) != settings.size("n_group", 1):
             raise settings.refusal("n_group", "routing among all the experts: topk_group = n_group")
         latent_width = settings.get("moe_latent_size", 0) or None
-        moe = MoeConfig(
-            router="sigmoid", latent_width=latent_width, **settings.read(self.expert_keys)
-        )
-        return replace(config, moe=moe)
+        return replace(config, moe=replace(self._read_experts(settings), latent_width=latent_width))
 
     def _stack(
         self, stacks: dict[str, list[Rows]], name: str, part: ParamSpec, config: ModelConfig

@@ -8,7 +8,11 @@ from mamba2_megatron.interop.formats.base import INNER_WIDTH, Format
 from mamba2_megatron.interop.formats.fillers import Fitted
 from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA
 from mamba2_megatron.interop.formats.rows import Rows
-from mamba2_megatron.interop.formats.serving import Unserved, vocabulary_unserved
+from mamba2_megatron.interop.formats.serving import (
+    Unserved,
+    inner_width_unserved,
+    vocabulary_unserved,
+)
 from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
@@ -88,12 +92,10 @@ class HybridPairs(Pairs):
         if rotary.is_partial(config):
             return Unserved("it cannot rotate only part of an attention head here", is_silent=True)
         if not heads_fill_the_width(config):
-            return Unserved("its attention heads must add up to the model's width")
+            return Unserved("it needs attention heads that add up to the model's width")
         if MAMBA not in config.pattern:
             return None
-        if config.d_inner != 2 * config.d_model:
-            return Unserved("its inner width must be twice the model's")
-        return vocabulary_unserved(config, 8)
+        return inner_width_unserved(config) or vocabulary_unserved(config, 8)
 
 
 def read_mamba_head_dim(settings: Settings, config: ModelConfig) -> int:

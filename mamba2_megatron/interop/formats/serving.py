@@ -19,18 +19,21 @@ def vllm_note(unserved: Unserved | None) -> str:
     return "vLLM should serve it, going by the source of version 0.36. That has not been run."
 
 
-def llama_cpp_note(unserved: Unserved | None) -> str:
+def llama_cpp_note(unserved: Unserved | None, evidence: str) -> str:
     if unserved is None:
-        return (
-            "llama.cpp runs it, if it knows the tokenizer: b9222 gave our logits for a tiny model "
-            "of this class. Run convert_hf_to_gguf.py with the transformers that it pins, 4.57.6."
-        )
+        return f"llama.cpp runs it, if it knows the tokenizer. {evidence}"
     if unserved.is_silent:
         return (
             f"llama.cpp must not run it: {unserved.reason}. `{CONVERTER_SECTION}` in config.json "
             "is there to stop its converter."
         )
     return f"llama.cpp does not run it: {unserved.reason}."
+
+
+def inner_width_unserved(config: ModelConfig) -> Unserved | None:
+    if config.d_inner != 2 * config.d_model:
+        return Unserved("it needs an inner width of twice the model's")
+    return None
 
 
 def vocabulary_unserved(config: ModelConfig, multiple: int) -> Unserved | None:
