@@ -1,11 +1,13 @@
 """One layer of the pattern: a norm, then a mixer, around the fp32 residual."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from mamba2_megatron.config.model import ModelConfig
@@ -108,9 +110,8 @@ class Block(nn.Module):
         # The mixer's input takes the dtype of this weight.
         matrices = (part.parameter for part in self.param_specs if part.dtype == "compute")
         self._consumer = next(matrices, "norm.weight").split(".")
-        # A recomputed layer must start from one whole tensor.
-        can_chunk = compute.tp.sequence and compute.tp.chunks > 1 and compute.recompute != "full"
-        self._takes_chunks = can_chunk and self.mixer.takes_chunks
+        has_chunks = compute.tp.sequence and compute.tp.chunks > 1
+        self._takes_chunks = has_chunks and self.mixer.takes_chunks
         for module in self.mixer.children():
             if isinstance(module, RowParallelLinear):
                 module.returns_chunks = self._takes_chunks
@@ -130,7 +131,10 @@ class Block(nn.Module):
         after: list[Tensor] = []
 
         def normalise(chunk: int) -> Tensor:
-            u, residual = self._normalise(Hidden(before[chunk], update.take(chunk)), None)
+            # The mixer asks for the later chunks, but recomputing it must not repeat their norms.
+            keeping = saved_tensors_hooks(Tensor.detach, lambda t: t)
+            with keeping if self._recomputes else nullcontext():
+                u, residual = self._normalise(Hidden(before[chunk], update.take(chunk)), None)
             after.append(residual)
             return u
 
@@ -142,14 +146,14 @@ class Block(nn.Module):
         """Takes a `Hidden` unpacked, as torch's backward hooks see only top-level tensors."""
         if isinstance(fields[0], ChunkedInput):
             u, pieces, aux_loss, statistics = fields  # the residual's appear as `u` is read
-            return ChunkedHidden(pieces, self.mixer(u, context), aux_loss, statistics)
+            return ChunkedHidden(pieces, self._mix_chunks(u, context), aux_loss, statistics)
         hidden = Hidden(*fields)
         if context.decoding is not None and context.decoding.step is not None:
             fused = self.mixer.fused_decode(self.norm, hidden, context.decoding)
             if fused is not None:
                 return Hidden(*fused)
         input_caster, update_caster = self.mixer.fp8_casters() if self.compute.fp8 else (None, None)
-        if self.compute.recompute == "full" and torch.is_grad_enabled():
+        if self._recomputes:
             # Summed first, so that one tensor is kept and not two.
             residual, output = checkpoint(
                 lambda summed: self._mix(Hidden(summed), context, input_caster),
@@ -178,6 +182,20 @@ class Block(nn.Module):
         for t in update, output.aux_loss:
             for node in [] if t is None else nodes_past_collective(t):
                 node.register_prehook(call_once)
+
+    @property
+    def _recomputes(self) -> bool:
+        return self.compute.recompute == "full" and torch.is_grad_enabled()
+
+    def _mix_chunks(self, u: ChunkedInput, context: SequenceContext) -> ChunkedOutput:
+        if not self._recomputes:
+            return self.mixer(u, context)
+        unread, again = [u], u.repeater()  # so that nothing keeps the gathered tokens
+        return checkpoint(
+            lambda: self.mixer(unread.pop() if unread else again(), context),
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
 
     def _mix(
         self, hidden: Hidden, context: SequenceContext, caster: Caster | None

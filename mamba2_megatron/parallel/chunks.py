@@ -125,6 +125,7 @@ class ChunkedInput:
         self._tp = tp
         self._piece = piece
         self.rows = rows
+        self._lengths = lengths
         self.chunks = _slices([tp.size * n for n in lengths])
         self.pieces: list[Tensor] = []
         self._waits: list[Wait] = []
@@ -135,6 +136,11 @@ class ChunkedInput:
         tokens = share.detach().flatten(0, 1)[None]
         lengths = tp.piece_lengths(tokens.shape[1])
         return cls(tp, len(share), lengths, tokens.split(lengths, dim=1).__getitem__)
+
+    def repeater(self) -> Callable[[], "ChunkedInput"]:
+        """What makes another like it, once it has been read. That keeps only this rank's pieces."""
+        arguments = self._tp, self.rows, self._lengths, self.pieces.__getitem__
+        return lambda: ChunkedInput(*arguments)
 
     def follow(self, previous: Reduction) -> None:
         """Fit the first all-gathers between the last steps of the output that this is made from.

@@ -61,8 +61,9 @@ def train_with_a_plugin(run):
 
 
 @pytest.mark.slow
-def test_layers_that_take_chunks_mix_with_those_that_do_not(ranks):
-    run = replace(RUN, model=replace(RUN.model, n_groups=2))
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_layers_that_take_chunks_mix_with_those_that_do_not(ranks, recompute):
+    run = replace(RUN, model=replace(RUN.model, n_groups=2), recompute=recompute)
     check(ranks, run.on(f"{CHUNKED} dp=2 keep_gathered=0"), train_with_a_plugin)
 
 
@@ -154,6 +155,7 @@ def timeline(pattern, layout):
     ("layout", "exposed_in_each_layer"),
     [
         (CHUNKED, 0),
+        (f"{CHUNKED} recompute=full", 1),  # the recomputation's first chunk
         ("tp=2 sp=1", 2),  # too small for chunks, so the forward pass's
         ("tp=2 tp_chunks=4", 1),  # the last chunk's
     ],
@@ -167,7 +169,8 @@ def test_which_collectives_have_no_matmul_beside_them(layout, exposed_in_each_la
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tp=2", "tp=2 sp=1", "tp=2 sp=1 recompute=full"])
 def test_overlap_sends_the_same_bytes_and_can_be_turned_off(layout):
-    on, off = (timeline("M*-", f"{layout} {more}") for more in ("tp_chunks=4", "tp_overlap=0"))
+    pattern = "*-" if "full" in layout else "M*-"  # chunks spare a recomputed M one collective
+    on, off = (timeline(pattern, f"{layout} {more}") for more in ("tp_chunks=4", "tp_overlap=0"))
     assert on.bytes_by_kind == off.bytes_by_kind
     assert off.exposed == len(off.collectives) < len(on.collectives)
 
