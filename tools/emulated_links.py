@@ -11,8 +11,9 @@ import os
 import statistics
 import sys
 from collections import defaultdict
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -76,6 +77,51 @@ class _Pending(dist.Work):
         return True
 
 
+class _Launcher:
+    """It skips Triton's dispatch. That would make the host slower than NCCL's, and so the step."""
+
+    def __init__(self) -> None:
+        words = torch.empty(16, dtype=torch.int32, device="cuda")
+        self._kernel = emulated_transfer.warmup(
+            words, words, 16, 1, 1, 1, -1, 2**40, BLOCK, num_warps=32, grid=(1,)
+        )
+
+    def __call__(self, echo: Echo, seconds: float, blocks: int, stream: torch.cuda.Stream) -> None:
+        """The kernel writes the answer where it can. Otherwise torch does so first."""
+        gathers = echo.collective is Collective.ALL_GATHER
+        scatters = echo.collective is Collective.REDUCE_SCATTER
+        rows = len(echo.members) if gathers or scatters else 1
+        width = echo.size // rows
+        tensors = [t for t in (echo.sent, echo.received) if t is not None]
+        source, target = tensors[0], tensors[-1]
+        is_copy = echo.sent is not None and (rows > 1 or source.nbytes == target.nbytes)
+        is_aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in tensors)
+        is_aligned &= width % 64 == 0
+        if not (is_copy and is_aligned):
+            with torch.cuda.stream(stream):
+                echo.answer()
+            source = target = max(tensors, key=Tensor.numel)
+        self._kernel[blocks, 1, 1](
+            source.data_ptr(),
+            target.data_ptr(),
+            width // 4 if is_aligned else 0,
+            rows,
+            int(not gathers),
+            int(not scatters),
+            echo.place if scatters else -1,
+            round(1e9 * (seconds - LAUNCH_SECONDS)),
+            BLOCK,
+            stream=stream.cuda_stream,
+        )
+
+
+class _Route(NamedTuple):
+    seconds: float
+    blocks: int
+    lanes: list[tuple[bool, str]]  # whether it is the network, and the direction
+    stream: torch.cuda.Stream  # for when it is asynchronous
+
+
 class EmulatedLinks:
     """For `as_rank`. While `are_free`, which may change between steps, they take no time."""
 
@@ -85,68 +131,53 @@ class EmulatedLinks:
         priority = -1 if os.environ.get("TORCH_NCCL_HIGH_PRIORITY") == "1" else 0
         new_stream = partial(torch.cuda.Stream, priority=priority)
         self._streams: dict[object, torch.cuda.Stream] = defaultdict(new_stream)
-        self._last_done: dict[object, torch.cuda.Event] = {}  # on each link, in each direction
-        self._spans: dict[tuple[int, ...], Span] = {}
+        self._routes: dict[object, _Route] = {}
+        self._last_done: dict[object, torch.cuda.Event] = {}  # on each lane
 
     def __call__(self, echo: Echo) -> dist.Work:
         tensor = echo.received if echo.sent is None else echo.sent
         assert tensor is not None
         if len(echo.members) == 1 or not tensor.is_cuda:
             return free_links(echo)
-        if self.are_free:
-            if echo.collective is not Collective.ALL_GATHER:
-                return free_links(echo)
-            # torch is slow to repeat a row, which would flatter the emulated links.
-            _launch(echo, 0, torch.cuda.get_device_properties().multi_processor_count)
+        if self.are_free and echo.collective is not Collective.ALL_GATHER:
+            return free_links(echo)
+        stream = torch.cuda.current_stream(tensor.device)
+        if self.are_free:  # torch is slow to repeat a row, which would flatter the emulated links
+            self.launch(echo, 0, self._multiprocessors, stream)
             return Done()
-        span = self.span(echo)
-        ways = ("out",) * (echo.sent is not None) + ("in",) * (echo.received is not None)
-        lanes = [(span.leaves_the_node, way) for way in ways]
-        stream = torch.cuda.current_stream()
+
+        route = self._route(echo)
         if echo.is_async:
-            ready, stream = stream.record_event(), self._streams[echo.members, ways]
-            stream.wait_event(ready)
-        for earlier in {self._last_done[lane] for lane in lanes if lane in self._last_done}:
+            route.stream.wait_stream(stream)
+            stream = route.stream
+        for earlier in {self._last_done[lane] for lane in route.lanes if lane in self._last_done}:
             stream.wait_event(earlier)
-        with torch.cuda.stream(stream):
-            seconds = transfer_seconds(self._cluster, echo.collective, echo.size, span)
-            _launch(echo, seconds, channels(span, echo.size))
+        self.launch(echo, route.seconds, route.blocks, stream)
         done = stream.record_event()
-        self._last_done |= dict.fromkeys(lanes, done)
+        self._last_done |= dict.fromkeys(route.lanes, done)
         return _Pending(done, echo)
 
-    def span(self, echo: Echo) -> Span:
-        if echo.members not in self._spans:
+    @cached_property
+    def launch(self) -> _Launcher:
+        return _Launcher()
+
+    @cached_property
+    def _multiprocessors(self) -> int:
+        return torch.cuda.get_device_properties().multi_processor_count
+
+    def _route(self, echo: Echo) -> _Route:
+        ways = ("out",) * (echo.sent is not None) + ("in",) * (echo.received is not None)
+        key = echo.collective, echo.size, echo.members, ways
+        if (route := self._routes.get(key)) is None:
             nodes = [member // self._cluster.gpus_per_node for member in echo.members]
-            self._spans[echo.members] = Span(len(nodes), nodes.count(nodes[echo.place]))
-        return self._spans[echo.members]
-
-
-def _launch(echo: Echo, seconds: float, blocks: int) -> None:
-    """The kernel writes the answer where it can. Otherwise torch does so first."""
-    gathers = echo.collective is Collective.ALL_GATHER
-    scatters = echo.collective is Collective.REDUCE_SCATTER
-    rows = len(echo.members) if gathers or scatters else 1
-    width = echo.size // rows
-    tensors = [t for t in (echo.sent, echo.received) if t is not None]
-    source, target = tensors[0], tensors[-1]
-    if echo.sent is None or (rows == 1 and source.nbytes != target.nbytes):
-        echo.answer()
-        source = target = max(tensors, key=Tensor.numel)
-    if width % 64 or not all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in tensors):
-        echo.answer()
-        width = 0
-    emulated_transfer[(blocks,)](
-        *(triton.reinterpret(t, tl.int32) for t in (source, target)),
-        width // 4,
-        rows,
-        int(not gathers),
-        int(not scatters),
-        echo.place if scatters else -1,
-        round(1e9 * (seconds - LAUNCH_SECONDS)),
-        BLOCK,
-        num_warps=32,
-    )
+            span = Span(len(nodes), nodes.count(nodes[echo.place]))
+            route = self._routes[key] = _Route(
+                transfer_seconds(self._cluster, echo.collective, echo.size, span),
+                channels(span, echo.size),
+                [(span.leaves_the_node, way) for way in ways],
+                self._streams[echo.members, ways],
+            )
+        return route
 
 
 def measure(emulated: EmulatedLinks, collective: Collective, ranks: int, size: int) -> float:
@@ -165,7 +196,8 @@ def measure(emulated: EmulatedLinks, collective: Collective, ranks: int, size: i
 
     repeats = 5
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    _launch(echo._replace(size=0), 2e-3, 1)  # so that the host has queued them all
+    # A wait, during which the host queues them all.
+    emulated.launch(echo._replace(size=0), 2e-3, 1, torch.cuda.current_stream())
     start.record()
     for _ in range(repeats):
         emulated(echo).wait()
