@@ -45,12 +45,12 @@ def wreck_weights(calls):
 
 
 def scale_zero_losses(factors):
-    """Under DeepSpeed, multiply the loss of some steps, each of one micro-batch."""
+    """Under ZeRO 2, multiply the loss of some steps, each of one micro-batch."""
     import_deepspeed(torch.device("cpu"))
-    from mamba2_megatron.training.zero.model import ZeroModel
+    from mamba2_megatron.training.zero.staged import StagedModel
 
-    original, counter = ZeroModel.forward, itertools.count(1)
-    ZeroModel.forward = lambda *args: original(*args) * factors.get(next(counter), 1)
+    original, counter = StagedModel.forward, itertools.count(1)
+    StagedModel.forward = lambda *args: original(*args) * factors.get(next(counter), 1)
 
 
 def uninstall(package):

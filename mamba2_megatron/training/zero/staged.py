@@ -72,7 +72,7 @@ class StagedModel(ZeroModel):
         return {p: [attrgetter(name)(self.model) for name in names] for p, names in named.items()}
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """Whatever gradient the result is given, the backward pass takes it for 1."""
+        """Both results hold the cross-entropy, and have the gradient of what is minimised."""
         if not torch.is_grad_enabled():
             return self._validate(batch)
         is_new = self._batch is None or self._batch.layout() != batch.layout()
@@ -126,5 +126,5 @@ class _Stage(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        runs = ctx.find_gradients().split(list(map(math.prod, ctx.shapes)))
+        runs = ctx.find_gradients().mul_(d_loss).split(list(map(math.prod, ctx.shapes)))
         return d_loss, None, *map(Tensor.view, runs, ctx.shapes)
