@@ -4,7 +4,9 @@ Each adapter says why no public call will do. tests/test_torch_internals.py has 
 that a new torch fails there, by name, and not in the middle of a run.
 """
 
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -95,7 +97,21 @@ def scaled_mm(
 
 def set_sm_carveout(sms: int) -> None:
     """Keep `scaled_mm` off that many multiprocessors. No public setting does."""
+    _skip_carveout_warning()
     torch._C._set_sm_carveout_experimental(sms or None)
+
+
+@cache
+def _skip_carveout_warning() -> None:
+    """Its first use writes on every rank's stderr that it is experimental.
+
+    Inside a tensor's method, that becomes a Python warning, which can be filtered.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting the SM carveout")
+        torch.zeros(1, device="cpu").apply_(
+            lambda zero: torch._C._set_sm_carveout_experimental(2) or zero
+        )
 
 
 def sm_carveout() -> int:

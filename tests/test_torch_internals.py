@@ -88,10 +88,11 @@ def test_scaled_mm_multiplies_by_both_scales():
     assert torch.equal(found, 4 * a @ b.T)
 
 
-def test_sm_carveout_experimental_can_be_set_and_cleared():
+def test_sm_carveout_experimental_can_be_set_and_cleared_in_silence(capfd):
     for sms in 24, 0:
         torch_internals.set_sm_carveout(sms)
         assert torch_internals.sm_carveout() == sms
+    assert not capfd.readouterr().err
 
 
 def test_aten_flash_attention_takes_our_arguments():

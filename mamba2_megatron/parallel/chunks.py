@@ -7,7 +7,10 @@ chunks go through them like this, where each norm runs just before its chunk's a
     links             RS 0    RS 1    AG 0    AG 1    AG 2    AG 3
                                       RS 2    RS 3
 
-A linear layer that is given, or must return, a plain tensor runs its half of that alone.
+A matmul beside a collective has fewer multiprocessors. So if one is wide enough to hide two, then
+"out 0" and "out 1" become one matmul that runs alone, as do "in 2" and "in 3".
+
+A linear layer that is given, or must return, a plain tensor runs its half of all this by itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,11 +29,24 @@ def _slices(lengths: list[int]) -> list[slice]:
     return [slice(*bounds) for bounds in pairwise([0, *accumulate(lengths)])]
 
 
+def _span(slices: list[slice]) -> slice:
+    return slice(slices[0].start, slices[-1].stop)
+
+
+def _chunks_alone(chunks: int, is_wide: bool) -> int:
+    """How many chunks the matmul at an end of the pipeline takes, with no collective beside it."""
+    return 2 if is_wide and chunks >= 4 else 1
+
+
 class Reduction:
     """Fills `partial` (b T, d) by `multiply(rows)`, and sums it over the ranks into `total`."""
 
     def __init__(
-        self, tp: TensorParallel, partial: Tensor, multiply: Callable[[slice], object]
+        self,
+        tp: TensorParallel,
+        partial: Tensor,
+        multiply: Callable[[slice], object],
+        is_wide: bool,
     ) -> None:
         self._tp = tp
         self._multiply = multiply
@@ -40,17 +56,19 @@ class Reduction:
             self.total = partial.new_empty(len(partial) // tp.size, partial.shape[1])
         self.pieces = self.total.split(tp.piece_lengths(len(self.total)))
         self._unsent = [partial[rows] for rows in self._rows]
+        self._alone = _chunks_alone(len(self.pieces), is_wide)
         self._multiplied = 0
         self._waits: list[Wait] = []
         self._arrived = 0
 
     def multiply(self, chunks: int) -> None:
-        """Up to that many. Each matmul runs beside the sending of the chunk before."""
+        """Up to that many. Each matmul runs beside the sending of the chunks before."""
         while self._multiplied < min(chunks, len(self.pieces)):
             self.send()
-            with leave_sms_free(self._tp.sm_margin if self._multiplied else 0):
-                self._multiply(self._rows[self._multiplied])
-            self._multiplied += 1
+            first = self._multiplied
+            self._multiplied = first + 1 if first else self._alone
+            with leave_sms_free(self._tp.sm_margin if first else 0):
+                self._multiply(_span(self._rows[first : self._multiplied]))
 
     def send(self) -> None:
         """All that has been multiplied."""
@@ -161,11 +179,15 @@ class ChunkedInput:
             tensors = self._whole[rows], piece.detach().contiguous()
             self._waits.append(self._tp.start(all_gather, *tensors, overlaps=len(self.chunks) > 1))
 
-    def gather(self, multiply: Callable[[Tensor, slice], object]) -> Tensor:
+    def gather(self, multiply: Callable[[Tensor, slice], object], is_wide: bool) -> Tensor:
         """Call `multiply(tokens, rows)` on each chunk as the next arrives. Return all (b T, d)."""
-        for chunk, rows in enumerate(self.chunks):
-            self.send(chunk + 2)
-            self._waits[chunk]()
-            with leave_sms_free(self._tp.sm_margin if chunk + 1 < len(self.chunks) else 0):
+        count = len(self.chunks)
+        bounds = [*range(count - _chunks_alone(count, is_wide) + 1), count]
+        for first, stop, next_stop in zip(bounds, bounds[1:], [*bounds[2:], count], strict=False):
+            self.send(next_stop)
+            for wait in self._waits[first:stop]:
+                wait()
+            rows = _span(self.chunks[first:stop])
+            with leave_sms_free(self._tp.sm_margin if stop < count else 0):
                 multiply(self._whole[rows], rows)
         return self._whole

@@ -16,6 +16,10 @@ from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
 from mamba2_megatron.parallel.fp8_linear import Fp8Weight, unsupported_fp8_shape
 from mamba2_megatron.parallel.param_spec import ParamSpec, local_shape, padded_shape
 
+# From this many features on a rank, a matmul outlasts two collectives of its tokens, on H100s.
+WIDE = 3840
+WIDE_IN_FP8 = 6144
+
 
 class ParallelLinear(nn.Linear):
     """This rank's share of a linear map with no bias. Whoever holds it initialises it.
@@ -69,6 +73,11 @@ class ParallelLinear(nn.Linear):
         assert self._fp8 is not None
         return self._fp8
 
+    def _is_wide(self, features: int) -> bool:
+        tp = self.compute.tp
+        least = WIDE_IN_FP8 if self.compute.fp8 else WIDE
+        return tp.sequence and tp.chunks > 1 and features >= least
+
     def _matmul(self, x: Tensor) -> Tensor:
         if not self.compute.gradient_accumulation_fusion:
             return F.linear(x, self.weight)
@@ -78,12 +87,18 @@ class ParallelLinear(nn.Linear):
             y = matmuls.output(operand, x.dtype)
         return self._as_product(y, x, operand)
 
-    def _as_product(self, y: Tensor, x: Tensor, operand: Tensor | Fp8 | None) -> Tensor:
-        """Tell autograd that `y` (b T, n) is this layer's product with `x`, or is about to be."""
+    def _as_product(
+        self, y: Tensor, x: Tensor, operand: Tensor | Fp8 | None, halves: bool = False
+    ) -> Tensor:
+        """Tell autograd that `y` (b T, n) is this layer's product with `x`, or is about to be.
+
+        With `halves`, each half of the tokens adds to the weight's gradient by itself.
+        """
         y = y.unflatten(0, x.shape[:-1])
         if not torch.is_grad_enabled():
             return y
-        return _Product.apply(x, self.weight, self._matmuls, self.compute.tp.backlog, (operand, y))
+        backlog = self.compute.tp.backlog
+        return _Product.apply(x, self.weight, self._matmuls, backlog, halves, (operand, y))
 
 
 class ColumnParallelLinear(ParallelLinear):
@@ -104,8 +119,11 @@ class ColumnParallelLinear(ParallelLinear):
         def multiply(tokens: Tensor, rows: slice) -> None:
             matmuls.output(matmuls.cast_input(tokens), y.dtype, y[rows])
 
-        whole = x.gather(multiply).unflatten(0, (x.rows, -1))
-        return self._as_product(y, self.compute.tp.as_gathered(whole, share), None)
+        is_wide = self._is_wide(len(self.weight))
+        whole = x.gather(multiply, is_wide).unflatten(0, (x.rows, -1))
+        # Each half hides one of the backward pass's collectives, so out_proj's can run alone.
+        halves = is_wide and not self.compute.fp8
+        return self._as_product(y, self.compute.tp.as_gathered(whole, share), None, halves)
 
     @property
     def input_caster(self) -> Caster | None:
@@ -163,7 +181,7 @@ class RowParallelLinear(ParallelLinear):
             part = operand[rows] if isinstance(operand, Tensor) else operand.rows(rows)
             matmuls.output(part, y.dtype, y[rows])
 
-        reduction = Reduction(tp, partial, multiply)
+        reduction = Reduction(tp, partial, multiply, self._is_wide(x.shape[-1]))
         if self.returns_chunks:
             pieces = tp.as_reduced([piece[None] for piece in reduction.pieces], columns)
             return ChunkedOutput(reduction, pieces, then, len(x))
@@ -234,11 +252,13 @@ class _Product(torch.autograd.Function):
         _weight: Tensor,
         matmuls: Any,
         backlog: Backlog,
+        halves: bool,
         operand_and_output: tuple[Any, Tensor],
     ) -> Tensor:
         operand, y = operand_and_output
         ctx.matmuls = matmuls
         ctx.backlog = backlog
+        ctx.halves = halves
         ctx.save_for_backward(*matmuls.keep(x.flatten(0, -2), operand))
         return y.data  # or autograd would take the matmul that fills it for a change in place
 
@@ -246,6 +266,10 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         matmuls, kept = ctx.matmuls, ctx.saved_tensors
         operand = matmuls.cast_gradient(dy.flatten(0, -2))
-        ctx.backlog.add(functools.partial(matmuls.add_weight_gradient, kept, operand))
+        terms = [(kept, operand)]
+        if ctx.halves:
+            terms = [((x,), d) for x, d in zip(kept[0].chunk(2), operand.chunk(2), strict=True)]
+        for term in terms:
+            ctx.backlog.add(functools.partial(matmuls.add_weight_gradient, *term))
         dx = matmuls.input_gradient(operand, dy.dtype)
-        return dx.unflatten(0, dy.shape[:-1]), None, None, None, None
+        return dx.unflatten(0, dy.shape[:-1]), None, None, None, None, None

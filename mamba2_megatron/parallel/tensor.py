@@ -162,7 +162,8 @@ class TensorParallel:
         share = x.new_empty(b * T // self.size, d)
         pieces = share.split(self.piece_lengths(len(share)))
         chunks = x.flatten(0, 1).split(self.chunk_lengths(b * T))
-        # The layer's other weight gradient is left for the all-gather that comes next.
+        # One matmul is for this collective, and one is left for the all-gather that comes next.
+        self.backlog.launch(leaving=2)
         leaving = 1 if len(self.backlog) > 1 else 0
         self._run(reduce_scatter, zip(pieces, chunks, strict=True), leaving)
         return share.unflatten(0, (b, -1))

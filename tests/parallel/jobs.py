@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.parallel import Job, ParallelConfig, check_layout
 from mamba2_megatron.model.size import param_specs
+from mamba2_megatron.parallel import linear
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_group import local
 from mamba2_megatron.training.step import TrainStep
@@ -41,6 +43,7 @@ class Run:
     precision: str = "fp32"
     recompute: str = "none"
     device: str = "cpu"
+    wide: int = linear.WIDE  # lowered, small layers are scheduled as large ones are
 
     def on(self, layout):
         """The same run on a layout such as "tp=2 sp=1 dp=2 recompute=full"."""
@@ -66,6 +69,9 @@ class Run:
 
     def share(self, step, mesh):
         return [t if t is None else t.chunk(self.dp)[mesh.dp_rank] for t in self.batch(step)]
+
+    def scheduling(self):
+        return mock.patch.multiple(linear, WIDE=self.wide, WIDE_IN_FP8=self.wide)
 
     def build(self, **options):
         sizes = {"seq_len": self.seq_len, "micro_batch": self.micro_batch}
@@ -104,7 +110,8 @@ def train(run, **options):
     masters = [local(p).detach() for p in step.parameters.values()]
     report = {"loss": [], "norm": []}
     for index in range(run.steps):
-        with traffic.record() if run.device == "cpu" else nullcontext() as launches:
+        recording = traffic.record() if run.device == "cpu" else nullcontext()
+        with run.scheduling(), recording as launches:
             loss = step.forward_backward(*run.share(index, step.mesh))
             norm = step.gradient_norm()
         report["loss"].append(loss.item())

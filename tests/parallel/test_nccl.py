@@ -24,7 +24,7 @@ LAYOUTS = [
     "dp=2",
     "tp=2",
     "tp=2 sp=1",
-    "tp=2 sp=1 tp_chunks=4",
+    "tp=2 sp=1 tp_chunks=4 wide=128",
     "cp=2",
     "pp=2",
     "pp=2 interleave=2 cp=2 keep_gathered=0 recompute=full",
@@ -147,7 +147,7 @@ def eager_and_replayed_with_delays(run):
     ],
 )
 def test_delayed_chunks_change_no_bit_of_a_replay(on_nccl, layout):
-    layout += " tp_chunks=4 steps=2"
+    layout += " tp_chunks=4 wide=128 steps=2"
     for eager, replayed in on_nccl(eager_and_replayed_with_delays, layout, "MM*-"):
         assert_same_bits(eager, replayed)
 

@@ -27,7 +27,7 @@ from tests.training.cpu_graphs import CpuGraphs
 from tools.echo_group import as_rank
 
 RUN = Run(replace(HYBRID, pattern="MM*--M"), global_batch=4)
-CHUNKED = "tp=2 sp=1 tp_chunks=4"
+CHUNKED = "tp=2 sp=1 tp_chunks=4 wide=32"  # which some of the projections are
 
 
 def check(ranks, run, job=train_with_delays):
@@ -47,7 +47,7 @@ def check(ranks, run, job=train_with_delays):
         "tp=2 sp=1 tp_chunks=7 seq_len=6",  # more than there are tokens in a share
         f"{CHUNKED} dp=2 keep_gathered=0 seq_len=30",  # uneven chunks, which straddle rows
         f"{CHUNKED} dp=2 keep_gathered=0 recompute=full",
-        f"{CHUNKED} cp=2",
+        f"{CHUNKED} cp=2 wide=1",
         f"{CHUNKED} pp=2 interleave=2",
     ],
 )
@@ -126,7 +126,11 @@ class Timeline(TorchDispatchMode):
         with as_rank(0, run.world_size, self.start):
             with mock.patch("mamba2_megatron.training.step.sm_margin_on", return_value=24):
                 step = run.build()
-            with self, mock.patch.object(sm_margin, "_set_margin", self.margins.append):
+            with (
+                self,
+                run.scheduling(),
+                mock.patch.object(sm_margin, "_set_margin", self.margins.append),
+            ):
                 step.forward_backward(*run.share(0, step.mesh))
         assert all(each.is_awaited for each in self.collectives)
         self.exposed = sum(not each.matmuls for each in self.collectives)
@@ -154,7 +158,8 @@ def timeline(pattern, layout):
 @pytest.mark.parametrize(
     ("layout", "exposed_in_each_layer"),
     [
-        (CHUNKED, 0),
+        (f"{CHUNKED} wide=1", 0),
+        (f"{CHUNKED} wide=999", 0),
         (f"{CHUNKED} recompute=full", 1),  # the recomputation's first chunk
         ("tp=2 sp=1", 2),  # too small for chunks, so the forward pass's
         ("tp=2 tp_chunks=4", 1),  # the last chunk's
