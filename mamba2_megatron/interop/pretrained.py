@@ -16,6 +16,7 @@ from mamba2_megatron.errors import UserError
 from mamba2_megatron.hub import fetch, read_json
 from mamba2_megatron.interop.formats import format_of
 from mamba2_megatron.interop.formats.base import EMBEDDING, Format
+from mamba2_megatron.interop.formats.kinds import EXPERTS
 from mamba2_megatron.interop.formats.rows import stacked_shape
 from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.interop.weight_files import (
@@ -96,6 +97,7 @@ class Pretrained:
 
     def _locate_tensors(self) -> dict[str, list[_Place]]:
         found = self._list_tensors()
+        self._check_counts(found)
         if self.model_config.tie_embeddings:
             self._drop_tied_head(found)
         places: dict[str, list[_Place]] = {}
@@ -116,6 +118,17 @@ class Pretrained:
                 "config.json has no place. Without it, this would be another function."
             )
         return places
+
+    def _check_counts(self, found: dict[str, OnDisk]) -> None:
+        """Before the model's tensors are listed, which takes time in proportion to these."""
+        config = self.model_config
+        experts = config.moe.experts if EXPERTS in config.pattern else 0
+        widest = max((size for tensor in found.values() for size in tensor.shape), default=0)
+        if len(config.pattern) > len(found) or experts > widest:
+            raise UserError(
+                f"{self.folder}: config.json calls for {len(config.pattern):,} layers and "
+                f"{experts:,} experts, which is far more than the weights have."
+            )
 
     def _drop_tied_head(self, found: dict[str, OnDisk]) -> None:
         """A tied weight may have been saved under either name, or both."""

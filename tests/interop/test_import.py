@@ -153,6 +153,7 @@ def test_a_setting_that_we_cannot_honour_is_refused_by_name(tmp_path, name, chan
     [
         ({"num_hidden_layers": 1}, r"backbone\.layers\.1\..*has no place"),
         ({"num_hidden_layers": 3}, r"backbone\.layers\.2\..*have none"),
+        ({"num_hidden_layers": 10**6}, "1,000,000 layers"),
         ({"state_size": 16}, r"in_proj\.weight of shape"),
     ],
 )

@@ -77,11 +77,13 @@ def read_rotary(settings: Settings, head_dim: int) -> dict[str, Any]:
     if section.get("rope_type", "") != "llama3" or section.get("factor", 1.0) < STOPPING_FACTOR:
         require_unscaled(section)
         return {"rotary_fraction": 1.0, "rotary_base": theta}
+    if theta <= 1:
+        raise section.refusal("rope_theta", "more than 1")
     length = section.size("original_max_position_embeddings", 0)
     turns = [length * theta ** (-i / head_dim) / math.tau for i in range(0, head_dim, 2)]
     turning = sum(count > section.get("high_freq_factor", 4.0) for count in turns)
     stopped = sum(count < section.get("low_freq_factor", 1.0) for count in turns)
-    if theta <= 1 or turning + stopped != len(turns):
+    if turning + stopped != len(turns):
         raise section.refusal("low_freq_factor", "no frequency between the two thresholds")
     fraction = turning / len(turns)
     return {"rotary_fraction": fraction, "rotary_base": float(f"{theta ** (fraction or 1):.12g}")}
