@@ -18,7 +18,7 @@ from mamba2_megatron.errors import UserError
         ("train.stpes=3", "Did you mean train.steps?"),
         ("lr=0.1", "Did you mean optim.lr?"),
         ("+train.extra=1", "no setting train.extra"),
-        ("model=mamba2_13m", "Choose from: hybrid_8b, mamba2_130m"),
+        ("model=mamba2_13m", "hybrid_8b, mamba2_130m, mamba2_1_3b"),
         ("optim.lr=abc", "optim.lr: Value 'abc'"),
         ("optim.lr=nan", "optim.lr must be 0 or more"),
         ("optim.warmup_share=100", "set optim.warmup_steps"),
