@@ -107,11 +107,14 @@ def _skip_carveout_warning() -> None:
 
     Inside a tensor's method, that becomes a Python warning, which can be filtered.
     """
+
+    def first_use(value: float) -> float:
+        torch._C._set_sm_carveout_experimental(2)
+        return value
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Setting the SM carveout")
-        torch.zeros(1, device="cpu").apply_(
-            lambda zero: torch._C._set_sm_carveout_experimental(2) or zero
-        )
+        torch.zeros(1, device="cpu").apply_(first_use)
 
 
 def sm_carveout() -> int:
