@@ -12,11 +12,13 @@ NOWHERE = tl.constexpr(routes.NOWHERE)
 LOWEST = tl.constexpr(-3e38)  # and still finite in fp32
 
 
-def _by_token_and_expert(
-    kernel: object, T: int, k: int, E: int, block: int, *tensors: Tensor
+def _by_blocks(
+    kernel: object, block: int, experts: int, choices: Tensor, *others: Tensor
 ) -> Launch:
     """For a kernel whose programs each take `block` tokens, and all the experts."""
-    return Launch(kernel, ceil_div(T, block), *tensors, T, k, E, block, power_of_two(E))
+    T, k = choices.shape
+    sizes = T, k, experts, block, power_of_two(experts)
+    return Launch(kernel, ceil_div(T, block), choices, *others, *sizes)
 
 
 def _tokens_to_choose(experts: int) -> int:
@@ -24,7 +26,7 @@ def _tokens_to_choose(experts: int) -> int:
 
 
 def tokens_to_sort(experts: int) -> int:
-    return min(256, 8192 // power_of_two(experts))
+    return min(256, 4096 // power_of_two(experts))
 
 
 @triton.jit
@@ -36,13 +38,15 @@ def _own_tokens(BLOCK_T: tl.constexpr) -> Block:
 def choose_experts(
     keys: Tensor, scores: Tensor, choices: Tensor, picked: Tensor, chosen: Tensor
 ) -> Launches:
-    sizes = *choices.shape, keys.shape[1], _tokens_to_choose(keys.shape[1])
-    yield _by_token_and_expert(_choose_experts, *sizes, keys, scores, choices, picked, chosen)
+    E = keys.shape[1]
+    yield _by_blocks(
+        _choose_experts, _tokens_to_choose(E), E, choices, keys, scores, picked, chosen
+    )
 
 
 @triton.jit(do_not_specialize=["T"])
 def _choose_experts(
-    Keys: Pointer, Scores: Pointer, Choices: Pointer, Picked: Pointer, Chosen: Pointer, T: Int,
+    Choices: Pointer, Keys: Pointer, Scores: Pointer, Picked: Pointer, Chosen: Pointer, T: Int,
     K: tl.constexpr, E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
     token = _own_tokens(BLOCK_T)
@@ -64,13 +68,13 @@ def _choose_experts(
 
 @launcher("by_expert")
 def spread_choices(values: Tensor, choices: Tensor, by_expert: Tensor) -> Launches:
-    sizes = *choices.shape, by_expert.shape[1], _tokens_to_choose(by_expert.shape[1])
-    yield _by_token_and_expert(_spread_choices, *sizes, values, choices, by_expert)
+    E = by_expert.shape[1]
+    yield _by_blocks(_spread_choices, _tokens_to_choose(E), E, choices, values, by_expert)
 
 
 @triton.jit(do_not_specialize=["T"])
 def _spread_choices(
-    Values: Pointer, Choices: Pointer, Out: Pointer, T: Int,
+    Choices: Pointer, Values: Pointer, Out: Pointer, T: Int,
     K: tl.constexpr, E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
     token = _own_tokens(BLOCK_T)[:, None]
@@ -99,8 +103,7 @@ def _hits(
 @launcher("counts")
 def count_choices(choices: Tensor, counts: Tensor) -> Launches:
     """`counts` is (experts, blocks of tokens)."""
-    sizes = *choices.shape, len(counts), tokens_to_sort(len(counts))
-    yield _by_token_and_expert(_count_choices, *sizes, choices, counts)
+    yield _by_blocks(_count_choices, tokens_to_sort(len(counts)), len(counts), choices, counts)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -118,9 +121,10 @@ def number_choices(
     choices: Tensor, totals: Tensor, choice_of_row: Tensor, row_of_choice: Tensor, ends: Tensor
 ) -> Launches:
     """`totals` is the running sum of all the `counts`."""
-    sizes = *choices.shape, len(ends), tokens_to_sort(len(ends))
     outputs = choice_of_row, row_of_choice, ends
-    yield _by_token_and_expert(_number_choices, *sizes, choices, totals, *outputs)
+    yield _by_blocks(
+        _number_choices, tokens_to_sort(len(ends)), len(ends), choices, totals, *outputs
+    )
 
 
 @triton.jit(do_not_specialize=["T"])

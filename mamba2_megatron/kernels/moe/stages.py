@@ -42,7 +42,7 @@ def project_in(
     rows, width = len(routes.choice_of_row), in_proj.shape[1]
     hidden = x.new_empty(rows, width)
     activated = x.new_empty(rows, width // 2 if gated else width)
-    inputs = (t.contiguous() for t in (x, in_proj, weights))
+    inputs = x.contiguous(), in_proj.contiguous(), weights.contiguous()
     products.project_in(*inputs, routes.choice_of_row, routes.ends, hidden, activated)
     return hidden, activated
 
@@ -55,7 +55,7 @@ def project_back(
     activated = hidden.new_empty(len(hidden), width)
     tiles = ceil_div(width, tiles_for(hidden, len(out_proj)).columns)
     d_weights = weights.new_zeros(tiles, *weights.shape, dtype=torch.float32)  # a term from each
-    inputs = (t.contiguous() for t in (dy, out_proj, hidden, weights))
+    inputs = dy.contiguous(), out_proj.contiguous(), hidden, weights.contiguous()
     products.project_back(
         *inputs, routes.choice_of_row, routes.ends, d_hidden, d_weights, activated
     )

@@ -17,6 +17,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.kernels.moe import routed_experts, router_logits, top_k
 from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.model import init
+from mamba2_megatron.model.block import AddNorm, Hidden
 from mamba2_megatron.model.cost import (
     FP32,
     Collective,
@@ -26,6 +27,7 @@ from mamba2_megatron.model.cost import (
     Op,
     Transfer,
 )
+from mamba2_megatron.model.decoding import Decoding
 from mamba2_megatron.model.kind import EVERYTHING, LayerKind
 from mamba2_megatron.model.layers.mlp import HIDDEN_PARTS, Mlp, MlpKind
 from mamba2_megatron.model.mixer import Mixer, MixerOutput
@@ -146,6 +148,15 @@ class Moe(Mixer):
         if self.has_aux_loss:
             aux_loss = self._balance_loss(scores.view(*x.shape[:2], -1), load, context.cp)
         return MixerOutput(update, aux_loss, statistics)
+
+    def fused_decode(
+        self, norm: AddNorm, hidden: Hidden, decoding: Decoding
+    ) -> tuple[Tensor, Tensor]:
+        """Without the loads and the balance loss, which would add a dozen launches."""
+        u, residual = norm(hidden, self.experts.in_proj)
+        tokens = u.flatten(0, 1)
+        choices, weights, *_ = self.router(tokens)
+        return residual, self._mix(tokens, choices, weights).view(u.shape)
 
     def _mix(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         experts = ExpertWeights(self.experts.in_proj, self.experts.out_proj)
