@@ -36,7 +36,8 @@ class Case(NamedTuple):
 
     def config(self) -> Config:
         """With nothing left open, so that the case is the same on any card."""
-        config = load_config([*self.overrides.split(), "train.valid_every=0"]).for_ranks(self.gpus)
+        steps_only = "train.valid_every=0", "run.stats_every=0"
+        config = load_config([*self.overrides.split(), *steps_only]).for_ranks(self.gpus)
         keep_gathered = config.parallel.keep_gathered is not False
         train = replace(config.train, first_last_layers_bf16=0)
         parallel = replace(config.parallel, keep_gathered=keep_gathered)

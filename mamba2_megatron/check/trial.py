@@ -65,7 +65,8 @@ def own_batch(config: Config, mesh: Mesh, step: int) -> Batch:
     tokens = torch.randint(config.model.vocab_size, shape, generator=generator)
     second_starts = torch.tensor([T // 2 - 1, T // 2, T // 2 + 1, T])
     documents = (torch.arange(T) >= second_starts[:, None]).int()  # (4, T)
-    return Batch(*(rows.chunk(mesh.dp_size)[mesh.dp_rank] for rows in (tokens, documents)))
+    tokens, documents = (rows.chunk(mesh.dp_size)[mesh.dp_rank] for rows in (tokens, documents))
+    return Batch(tokens, documents)
 
 
 def copied(pieces: Mapping[str, Piece]) -> Values:

@@ -59,6 +59,11 @@ class Config:
         return min(self.train.steps, self.train.stop_at or self.train.steps)
 
     @property
+    def has_forward_only_passes(self) -> bool:
+        """Validation and per-layer statistics need memory beside that of the CUDA graphs."""
+        return bool(self.train.valid_every or self.run.stats_every)
+
+    @property
     def tokens_per_step(self) -> int:
         return self.train.global_batch * self.data.seq_len
 

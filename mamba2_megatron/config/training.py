@@ -202,6 +202,8 @@ class WandbConfig:
 class RunConfig:
     dir: str = ""  # by default runs/EXPERIMENT, or runs/MODEL
     log_every: int = 10  # steps between progress lines; metrics.jsonl has every step
+    stats_every: int = 100  # steps between per-layer statistics, in stats.jsonl; 0 takes none
+    tensorboard: bool = False
     allow_changes: list[str] = field(default_factory=list)  # what may differ when resuming
     profile_steps: list[int] = field(default_factory=list)
     peak_tflops: float | None = None  # of one GPU, for MFU; known for the common cards
@@ -210,6 +212,7 @@ class RunConfig:
 
     def check(self) -> None:
         _at_least(1, "run", self, "log_every")
+        _at_least(0, "run", self, "stats_every")
         _above(0, "run", self, "peak_tflops")
         if min(self.profile_steps, default=1) < 1:
             raise UserError(f"run.profile_steps is {self.profile_steps}, but steps count from 1.")

@@ -18,6 +18,7 @@ class Batch:
     tokens: torch.Tensor  # (n, T + 1) int64: inputs are [:, :-1], targets [:, 1:]
     documents: torch.Tensor | None  # (n, T) int32: each input's document, from 0 in each row
     sources: torch.Tensor | None = None  # (n,) int64: each row's index in data.train, in training
+    source_count: int = 1  # in data.train
 
 
 @dataclass(frozen=True)

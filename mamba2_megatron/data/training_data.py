@@ -62,7 +62,8 @@ class TrainingData:
             for cursor, sample in mixture.locate(samples)
         ]
         batch = gather([(self.sources[i], sample) for i, sample in rows], self._config)
-        return replace(batch, sources=torch.tensor([i for i, _ in rows], dtype=torch.int64))
+        sources = torch.tensor([i for i, _ in rows], dtype=torch.int64)
+        return replace(batch, sources=sources, source_count=len(self.sources))
 
     def epochs(self, samples: int) -> dict[str, float]:
         """How many times the first `samples` samples of a new run go through each source."""

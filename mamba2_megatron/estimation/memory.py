@@ -165,6 +165,6 @@ _schedule = lru_cache(maxsize=4096)(schedule)  # a search asks for the same few,
 
 def _validation(work: Workload, by_kind: dict[str, Activations]) -> int:
     """It saves nothing, so it needs about one layer's worth."""
-    if not work.config.train.valid_every:
+    if not work.config.has_forward_only_passes:
         return 0
     return max(layer.saved + layer.scratch for kind, layer in by_kind.items() if kind != EMBEDDING)

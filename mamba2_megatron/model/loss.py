@@ -33,6 +33,7 @@ class Loss(NamedTuple):
     total: Tensor  # of the other two. Only this one has a gradient
     cross_entropy: Tensor
     z_loss: Tensor | None
+    row_losses: Tensor  # (b,), the terms of `cross_entropy`
 
 
 def linear_cross_entropy(
@@ -116,7 +117,7 @@ class _Loss(torch.autograd.Function):
         tp: TensorParallel,
         z_loss: float,
         differentiate: bool,
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         device = hidden.device.type
         wide = torch.promote_types(weight.dtype, torch.float32)
         d_weight = torch.zeros_like(weight, dtype=wide) if differentiate else None
@@ -125,10 +126,11 @@ class _Loss(torch.autograd.Function):
                 hidden, weight.to(hidden.dtype), targets, weights, vocab_size, tp, d_weight, z_loss
             )
         ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
-        plain = losses.sum(dim=1).sum()
+        rows = losses.sum(dim=1)
+        plain = rows.sum()
         z_sum = None if z_losses is None else z_losses.sum()
-        ctx.mark_non_differentiable(*(term for term in (plain, z_sum) if term is not None))
-        return plain.clone() if z_sum is None else plain + z_sum, plain, z_sum
+        ctx.mark_non_differentiable(*(term for term in (plain, z_sum, rows) if term is not None))
+        return plain.clone() if z_sum is None else plain + z_sum, plain, z_sum, rows
 
     @staticmethod
     @once_differentiable

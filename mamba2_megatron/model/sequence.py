@@ -10,6 +10,7 @@ from torch import Tensor
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.model.decoding import Decoding
+from mamba2_megatron.model.observer import Observer
 from mamba2_megatron.parallel.context import ContextParallel
 from mamba2_megatron.parallel.documents import PackedDocuments
 from mamba2_megatron.parallel.transfer import RunEagerly
@@ -26,6 +27,7 @@ class SequenceContext:
     cp: ContextParallel = field(default_factory=ContextParallel)
     decoding: Decoding | None = None  # while generating
     run_eagerly: RunEagerly = operator.call  # for launches that no CUDA graph may hold
+    observer: Observer | None = None  # in the passes that find per-layer statistics
 
     @classmethod
     def of(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_group import ParamGroup, local, zero_gradients
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role
+from mamba2_megatron.parallel.piece_norms import PieceNorms, summing_dtype
 from mamba2_megatron.parallel.transfer import exchange
 
 
@@ -69,6 +70,7 @@ class Weights:
             counts: [name for name, part in self.parts.items() if self._counts(part) == counts]
             for counts in (True, False)
         }
+        self.gradient_norms: list[PieceNorms] = []  # the terms of the last `gradient_norm`
         self._is_open = False  # the next step's opening has been done ahead
 
     def _allocate_masters(self) -> None:
@@ -179,17 +181,22 @@ class Weights:
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
         """The norm of the whole model's gradient, with the same bits on every rank."""
-        # The CPU adds in sequence, which in fp32 loses digits on a large matrix.
-        wide = torch.float64 if self.device.type == "cpu" else None
+        wide = summing_dtype(self.device)
         squares = torch.zeros((), device=self.device)
+        self.gradient_norms = []
         for counts, names in self._names_by_counting.items():
-            if held := [gradient for gradient in map(self._gradient, names) if gradient.numel()]:
+            if held := {name: piece for name in names if (piece := self._gradient(name)).numel()}:
                 # A copy adds nothing, unless it is not finite: then every rank must know.
-                norms = torch.stack(torch._foreach_norm(held, 2, dtype=wide))
+                norms = torch.stack(torch._foreach_norm([*held.values()], 2, dtype=wide))
+                self.gradient_norms.append(PieceNorms([*held], norms, counts))
                 squares += norms.square().sum() * counts
         if self.mesh.world_size > 1:
             dist.all_reduce(squares)
         return squares.sqrt()
+
+    def counted_pieces(self) -> list[tuple[str, Tensor]]:
+        """Of the masters. Over all the ranks, each value comes once."""
+        return [(n, local(self.masters[n]).detach()) for n in self._names_by_counting[True]]
 
     def _counts(self, part: ParamSpec) -> bool:
         """Of the ranks that hold equal copies of this piece, only the first counts it."""

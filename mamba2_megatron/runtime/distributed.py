@@ -88,13 +88,19 @@ class DistributedRuntime:
         """Rank 0 calls its `judge` on what `gather` would return, and all get only the answer."""
         return self._store.decide(topic, value, judge) if self._store else judge([value])
 
-    def any(self, *flags: bool) -> list[bool]:
-        """Whether each flag is set on some rank. Cheap enough for every step."""
+    def largest(self, *values: int) -> list[int]:
+        """Of each value, over the ranks. Cheap enough for every step."""
         if self.size == 1:
-            return list(flags)
-        set_somewhere = torch.tensor(flags, dtype=torch.float32, device=self.device)
-        dist.all_reduce(set_somewhere, dist.ReduceOp.MAX)
-        return set_somewhere.bool().tolist()
+            return list(values)
+        largest = torch.tensor(values, dtype=torch.int64, device=self.device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest.tolist()
+
+    def node_of(self, rank: int) -> str:
+        """Collective."""
+        name = [node_name()]
+        dist.broadcast_object_list(name, rank, device=self.device)
+        return name[0]
 
     @contextmanager
     def same_on_every_node(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """This data-parallel rank's rows of each batch, and of the validation sets."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Event
@@ -11,6 +12,12 @@ from mamba2_megatron.parallel.mesh import Mesh
 
 # The GPU idles until a step's first kernels are launched, so the reader leaves Python to that.
 HEAD_START_SECONDS = 0.005
+MOST_OBSERVED_ROWS = 8
+
+
+def observed_rows(global_batch: int) -> int:
+    """How many rows give the per-layer statistics their activations."""
+    return math.gcd(global_batch, MOST_OBSERVED_ROWS)
 
 
 class Batches:
@@ -30,6 +37,18 @@ class Batches:
         self._is_wanted.clear()
         self._ahead = {(segment, step + 1): self._start_reading(segment, step + 1)}
         return batch
+
+    def to_observe(self, segment: Segment, step: int) -> Batch:
+        """A share of the first few rows of `step`. Which those are does not depend on the layout.
+
+        Every rank needs as many rows as the others, so each share goes to equally many ranks.
+        """
+        rows = observed_rows(self._global_batch)
+        shares = math.gcd(rows, self._ranks)
+        start = segment.samples_of(step).start + rows // shares * (self._rank % shares)
+        samples = range(start, start + rows // shares)
+        self._is_wanted.set()
+        return self._thread.submit(self._read, samples, segment).result()
 
     def of_validation(self, source: Samples, samples: int) -> Iterator[Batch]:
         """The first `samples`, a global batch at a time. The last may leave a rank no rows."""

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one row for each step of the run as it now stands."""
+"""The run folder's files of rows, each of which describes the run as it now stands."""
 
 import json
 import logging
@@ -13,29 +13,35 @@ from mamba2_megatron.errors import with_retries
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE = "metrics.jsonl"  # a row for each step
+STATS_FILE = "stats.jsonl"  # per-layer statistics
+RESUMES_FILE = "resumes.jsonl"  # the steps that launches went on from
 
 Row = dict[str, Any]
 
 
 class MetricsFile:
-    def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / METRICS_FILE
+    def __init__(self, run_dir: Path, name: str = METRICS_FILE) -> None:
+        self._path = run_dir / name
 
     def append(self, row: Row) -> None:
         # JSON has no NaN or infinity.
-        row = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        lost = (key for key, x in row.items() if isinstance(x, float) and not math.isfinite(x))
+        row = row | dict.fromkeys(lost)
         with self._open() as file:
             file.write(json.dumps(row) + "\n")
 
     def sync(self) -> None:
         """Call before a save, so that no checkpoint is ahead of the rows on disk."""
-        with self._open() as file:
-            os.fsync(file.fileno())
+        if self._path.exists():
+            with self._open() as file:
+                os.fsync(file.fileno())
 
     def rewind(self, step: int) -> None:
-        """Later steps will be taken again. Their old rows move to metrics.abandoned.jsonl."""
-        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        """Later steps will be taken again. Their old rows move to NAME.abandoned.jsonl."""
+        if not self._path.exists():
+            return
+        lines = self._path.read_bytes().splitlines()
         rows = [(_step_of(line), line + b"\n") for line in lines if line.strip()]
         kept = [line for its_step, line in rows if its_step <= step]
         dropped = [line for its_step, line in rows if its_step > step]
@@ -51,9 +57,9 @@ class MetricsFile:
         return with_retries(lambda: self._path.open("a"), f"open {self._path}")
 
 
-def read_rows(run_dir: Path) -> Iterator[Row]:
+def read_rows(run_dir: Path, name: str = METRICS_FILE) -> Iterator[Row]:
     """The whole rows of a run, which may be writing another even now."""
-    path = run_dir / METRICS_FILE
+    path = run_dir / name
     if path.exists():
         with path.open("rb") as file:
             yield from filter(None, map(_parse, file))

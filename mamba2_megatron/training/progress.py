@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 # A spike is judged against the median of this many losses.
 LOSS_WINDOW = 20
+# A loss is unusual this far above that: in nats, and in median deviations, for noisy runs.
+UNUSUAL_RISE = 0.5
+UNUSUAL_DEVIATIONS = 10
 
 
 @dataclass
@@ -24,6 +27,14 @@ class Progress:
         """Infinite until there are enough losses to tell."""
         enough = len(self.recent_losses) >= LOSS_WINDOW // 2
         return statistics.median(self.recent_losses) if enough else math.inf
+
+    def is_unusual(self, loss: float) -> bool:
+        """Worth a line in the log. Only `guard.spike_factor` decides on a rollback."""
+        usual = self.usual_loss()
+        if not loss > usual + UNUSUAL_RISE:
+            return False
+        deviation = statistics.median(abs(recent - usual) for recent in self.recent_losses)
+        return loss > usual + UNUSUAL_DEVIATIONS * deviation
 
     def forget_losses(self) -> None:
         """Other data, or another rotary base, may raise the loss without any spike."""

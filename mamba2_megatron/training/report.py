@@ -1,8 +1,10 @@
-"""Telling the user how the run goes: the terminal, metrics.jsonl and, when asked, wandb."""
+"""Telling the user how the run goes: the terminal, the run folder, wandb and TensorBoard."""
 
 import logging
+import shlex
 import statistics
 from collections import deque
+from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -16,13 +18,18 @@ from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.errors import with_retries
 from mamba2_megatron.model.size import flops_per_token, parameter_count
 from mamba2_megatron.runtime.distributed import DistributedRuntime
-from mamba2_megatron.training.metrics import MetricsFile, Row
+from mamba2_megatron.training.metrics import (
+    METRICS_FILE,
+    RESUMES_FILE,
+    STATS_FILE,
+    MetricsFile,
+    Row,
+)
 from mamba2_megatron.training.run_folder import require_same_run
+from mamba2_megatron.training.tensorboard_log import TENSORBOARD_FOLDER, TensorBoardLog
 from mamba2_megatron.training.wandb_log import WandbLog
 
 logger = logging.getLogger(__name__)
-
-WRITING_METRICS = "write metrics.jsonl"
 
 
 def peak_tflops(device: torch.device) -> float | None:
@@ -36,10 +43,15 @@ class Report:
         self._config = config
         self._runtime = runtime
         self._run_id = run_id
-        self._file = MetricsFile(Path(config.run.dir)) if runtime.rank == 0 else None
+        run_dir = Path(config.run.dir)
+        names = (METRICS_FILE, STATS_FILE, RESUMES_FILE) if runtime.rank == 0 else ()
+        self._files = {name: MetricsFile(run_dir, name) for name in names}
+        self._tensorboard = None
+        if runtime.rank == 0 and config.run.tensorboard:
+            self._tensorboard = TensorBoardLog(run_dir / TENSORBOARD_FOLDER)
         self._wandb = None
         if runtime.rank == 0 and config.run.wandb.project:
-            self._wandb = WandbLog(config, run_id)
+            self._wandb = WandbLog(asdict(config), run_dir, run_id, run_dir.name)
         self._speeds: deque[float] = deque(maxlen=max(20, config.run.log_every))
         self._full_speed = self._speed_at_peak()
 
@@ -47,12 +59,14 @@ class Report:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
+        if self._tensorboard:
+            self._tensorboard.close()
         if self._wandb:
             self._runtime.expect_io()
             self._wandb.finish(failed=kind is not None)
 
     def introduce(self, epochs: dict[str, float], phases: list[Stretch]) -> None:
-        if self._file is None:
+        if not self._files:
             return
         config, runtime = self._config, self._runtime
         train, layout = config.train, config.parallel
@@ -77,19 +91,23 @@ class Report:
         self._config = phase.config
         self._speeds.clear()
         self._full_speed = self._speed_at_peak()
-        if self._file:
+        if self._files:
             stretch = timeline(phase.config, position)[0]
             logger.info("Phase %d: %s, at %s.", phase.number, stretch, Choices.of(phase.config))
 
-    def step(self, row: Row) -> None:
-        if self._file is None:
+    def step(self, row: Row, stats: Row) -> None:
+        """`stats` are the per-layer statistics, if this step has any."""
+        if not self._files:
             return
         if self._full_speed:
             row = row | {"mfu": row["tokens_per_s"] / self._full_speed}
         require_same_run(Path(self._config.run.dir), self._run_id)
-        with_retries(partial(self._file.append, row), WRITING_METRICS)
-        if self._wandb:
-            self._wandb.log(row)
+        self._append(METRICS_FILE, row)
+        if stats:
+            self._append(STATS_FILE, {key: row[key] for key in ("step", "rollbacks")} | stats)
+        for service in self._tensorboard, self._wandb:
+            if service:
+                service.log(row | stats)
 
         step, first = row["step"], not self._speeds
         self._speeds.append(row["tokens_per_s"])
@@ -101,13 +119,30 @@ class Report:
             if key.startswith("valid_loss/"):
                 logger.info("step %d  validation loss %.4f on %s", step, loss, key.split("/", 1)[1])
 
+    def went_wrong(self, row: Row, diagnosis: str, will_be_undone: bool) -> None:
+        command = ["m2m", "inspect", self._config.run.dir, "--step", str(row["step"])]
+        command += ["--rollbacks", str(row["rollbacks"])] * will_be_undone
+        logger.warning("%s To see its batch:\n  %s", diagnosis, shlex.join(command))
+
     def sync(self) -> None:
-        if self._file:
-            with_retries(self._file.sync, WRITING_METRICS)
+        for name, file in self._files.items():
+            with_retries(file.sync, f"write {name}")
+        if self._tensorboard:
+            self._tensorboard.flush()
+
+    def start_from(self, step: int, is_branch: bool) -> None:
+        self.rewind(0 if is_branch else step)
+        if self._files and step and not is_branch:
+            self._append(RESUMES_FILE, {"step": step})
 
     def rewind(self, step: int) -> None:
-        if self._file:
-            with_retries(partial(self._file.rewind, step), WRITING_METRICS)
+        for name, file in self._files.items():
+            with_retries(partial(file.rewind, step), f"write {name}")
+        if self._tensorboard:
+            self._tensorboard.rewind(step)
+
+    def _append(self, name: str, row: Row) -> None:
+        with_retries(partial(self._files[name].append, row), f"write {name}")
 
     def _speed_at_peak(self) -> float | None:
         """In tokens/s, at an MFU of 100%."""

@@ -10,6 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+import yaml
+
 from mamba2_megatron import locks
 from mamba2_megatron.checkpoint.files import replace_file
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
@@ -50,6 +52,18 @@ def write_config(path: Path, config: Config, parents: Sequence[dict[str, Any]] =
     """Call once a launch is sure to train. From then on the folder is of this release's format."""
     _write_record(path, read_id(path / RECORD), parents)
     _replace(path / "config.yaml", config.to_yaml())
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Those of the run's last launch."""
+    file = path / "config.yaml"
+    try:
+        settings = yaml.safe_load(with_retries(file.read_bytes, f"read {file}"))
+    except (FileNotFoundError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the run's settings from {file}: {error}.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"Cannot read the run's settings from {file}: it holds none.")
+    return settings
 
 
 def require_same_run(path: Path, run_id: str) -> None:

@@ -31,6 +31,7 @@ from mamba2_megatron.training.run_folder import claim, require_same_run, write_c
 from mamba2_megatron.training.starting_point import check_start, open_start, position_of
 from mamba2_megatron.training.state import TrainState
 from mamba2_megatron.training.step import DTYPES
+from mamba2_megatron.training.tensorboard_log import require_tensorboard
 from mamba2_megatron.training.trainer import Trainer
 from mamba2_megatron.versions import warn_of_untested_torch
 
@@ -108,7 +109,7 @@ def _train(
     log_moot_settings(state.config, runtime.size)
     with Report(state.config, runtime, run_id) as report:
         report.introduce(state.epochs(), timeline(config, start))
-        report.rewind(0 if is_parent else start.step)
+        report.start_from(start.step, is_branch=is_parent)
         while (status := _train_phase(state, runtime, mesh, report, stop)) is None:
             state.enter_next_phase()
             report.enter(state.phase, state.position)
@@ -134,6 +135,8 @@ def _train_phase(
 def _require_libraries(config: Config, device: torch.device) -> None:
     if config.parallel.engine == "deepspeed":
         import_deepspeed(device)
+    if config.run.tensorboard:
+        require_tensorboard()
     check_optimizer(config, device)
 
 

@@ -22,12 +22,13 @@ from mamba2_megatron.parallel.pipeline import Pipeline
 from mamba2_megatron.parallel.sm_margin import sm_margin_on
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import connect
-from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend, SegmentedCudaGraph
+from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend
 from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
 from mamba2_megatron.training.replay import Replayer
 from mamba2_megatron.training.sharding import allocate_weights
 from mamba2_megatron.training.stages import Stages
 from mamba2_megatron.training.statistics import LayerStatistics
+from mamba2_megatron.training.stopwatch import Stopwatch, TimedGraph
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # of activations
 
@@ -49,6 +50,7 @@ class TrainStep:
         parameters: this rank's fp32 masters by checkpoint name, as DTensors if sharded. Changes
             made to them in place take effect at the next call. See `Weights.open_ahead` for the
             one exception.
+        row_losses: (n,), this rank's terms of the loss of the last `forward_backward`.
     """
 
     def __init__(
@@ -70,7 +72,8 @@ class TrainStep:
         self.mesh = mesh
         self.device = device
         self.micro_batch = micro_batch
-        self.graph = SegmentedCudaGraph(graph_backend or CudaGraphs())
+        self.stopwatch = Stopwatch(device, mesh.world_size)
+        self.graph = TimedGraph(graph_backend or CudaGraphs(), self.stopwatch)
         run_eagerly = self.graph.run_eagerly
 
         self.cp = ContextParallel(None if mesh.cp is None else mesh.cp.get_group(), run_eagerly)
@@ -160,6 +163,8 @@ class TrainStep:
         batches, losses = split_batch(
             tokens, documents, shares, self.micro_batch, self.device, self.cp
         )
+        self.row_losses = losses
+        self.stopwatch.pause()
         self.weights.begin(len(batches))
         self.statistics.begin()
         # A recording can be cut only in the thread that began it.

@@ -3,11 +3,9 @@
 import logging
 import os
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.metrics import Row
 
@@ -20,15 +18,17 @@ PATIENCE_SECONDS = 30.0
 class WandbLog:
     """wandb raises errors of many kinds, and none is worth a run. So each catch here is broad."""
 
-    def __init__(self, config: Config, run_id: str) -> None:
+    def __init__(self, settings: dict[str, Any], run_dir: Path, run_id: str, name: str) -> None:
+        """`settings` are all of the run's, as in its config.yaml."""
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or it reports even offline
         import wandb
 
-        self._config = config
+        self._settings = settings
+        self._name = name
         self._run_id = run_id
         self._run: Any = None
-        self._folder = Path(config.run.dir, "wandb")
-        if not config.run.wandb.offline:
+        self._folder = run_dir / "wandb"
+        if not settings["run"]["wandb"]["offline"]:
             try:
                 self._run = self._start(mode=None)
                 return
@@ -71,17 +71,17 @@ class WandbLog:
     def _start(self, mode: Any) -> Any:
         import wandb
 
-        config = self._config
-        patience = min(PATIENCE_SECONDS, config.guard.io_timeout / 4)
+        settings = self._settings
+        patience = min(PATIENCE_SECONDS, settings["guard"]["io_timeout"] / 4)
         run = wandb.init(
-            project=config.run.wandb.project,
-            entity=config.run.wandb.entity,
+            project=settings["run"]["wandb"]["project"],
+            entity=settings["run"]["wandb"]["entity"],
             mode=mode,
             id=self._run_id,
             resume="allow",
-            name=Path(config.run.dir).name,
-            dir=config.run.dir,
-            config=asdict(config),
+            name=self._name,
+            dir=self._folder.parent,
+            config=settings,
             allow_val_change=True,
             settings=wandb.Settings(
                 init_timeout=patience, finish_timeout=patience, finish_timeout_raises=True
@@ -93,7 +93,7 @@ class WandbLog:
 
     def _give_up(self, error: Exception) -> None:
         logger.warning(
-            "wandb failed, so rows now go to metrics.jsonl alone. The cause: %s", _cause(error)
+            "wandb failed, so rows now go to the run folder alone. The cause: %s", _cause(error)
         )
         self._run = None
         _end_service()

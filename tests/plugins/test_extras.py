@@ -50,6 +50,8 @@ def test_one_process_follows_the_definition():
 
     expected = {"aux_loss": aux_loss.item(), "layers.0.top": shares.amax(-1).mean().item()}
     expected |= {f"layers.0.load.{e}": share for e, share in enumerate(shares.mean(0).tolist())}
+    least, most = shares.mean(0).aminmax()
+    expected |= {"layers.0.load.min": least.item(), "layers.0.load.max": most.item()}
     assert loss == pytest.approx(cross_entropy.item(), rel=1e-5)
     assert statistics == pytest.approx(expected, rel=1e-4)
     assert oracle.relative_error(w.pop("layers.0.mixer.bias"), bias) < 1e-4

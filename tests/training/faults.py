@@ -50,7 +50,11 @@ def scale_zero_losses(factors):
     from mamba2_megatron.training.zero.staged import StagedModel
 
     original, counter = StagedModel.forward, itertools.count(1)
-    StagedModel.forward = lambda *args: original(*args) * factors.get(next(counter), 1)
+
+    def forward(*args):
+        return original(*args) * (factors.get(next(counter), 1) if torch.is_grad_enabled() else 1)
+
+    StagedModel.forward = forward
 
 
 def uninstall(package):

@@ -25,6 +25,9 @@ SMALL = (
     "train.valid_samples=6",
     "checkpoint.every=2",
 )
+# What a row says of the machines, and not of the training.
+MEASURED = {"tokens_per_s", "mfu", "data_wait_s", "peak_memory_gib"}
+MEASURED |= {"slowest_rank", "slowest_rank_lag_s"}
 CPU_ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 GPU_ENV = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
@@ -112,10 +115,14 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def rows(run_dir):
-    path = run_dir / "metrics.jsonl"
+def rows(run_dir, name="metrics.jsonl"):
+    path = run_dir / name
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def untimed(row):
+    return {key: value for key, value in row.items() if key not in MEASURED}
 
 
 def column(run_dir, key):
@@ -139,8 +146,7 @@ def assert_same_tensors(source, expected):
 
 def assert_same_run(run_dir, expected):
     """The same rows but for their timing, and the same last checkpoint, bit for bit."""
-    timing = dict.fromkeys(["tokens_per_s", "mfu"])
-    assert [row | timing for row in rows(run_dir)] == [row | timing for row in rows(expected)]
+    assert [*map(untimed, rows(run_dir))] == [*map(untimed, rows(expected))]
     assert_same_tensors(run_dir, expected)
 
 

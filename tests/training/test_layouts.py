@@ -25,6 +25,7 @@ from tests.training.runs import (
     tensors,
     torchrun,
     train,
+    untimed,
 )
 
 pytestmark = pytest.mark.slow
@@ -43,7 +44,7 @@ def one_process(tmp_path_factory):
 def assert_follows(run_dir, expected):
     for row in rows(run_dir):
         theirs = rows(expected)[row["step"] - 1]
-        assert row | {"tokens_per_s": 0} == pytest.approx(theirs | {"tokens_per_s": 0}, rel=2e-4)
+        assert untimed(row) == pytest.approx(untimed(theirs), rel=2e-4)
 
 
 def test_20_steps_on_a_mixed_layout_under_torchrun_follow_one_process(one_process, run_dir):

@@ -14,7 +14,7 @@ from mamba2_megatron.config.load import load_config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.changes import check_changes
 from tests.training import faults
-from tests.training.runs import SMALL, assert_same_run, column, rows, tensors, train
+from tests.training.runs import SMALL, assert_same_run, column, rows, tensors, train, untimed
 
 DEEPSPEED = "parallel.engine=deepspeed"
 ZERO_3 = DEEPSPEED, "parallel.zero_stage=3"
@@ -30,9 +30,8 @@ def under_zero_3(tmp_path_factory):
 
 
 def assert_follows(run_dir, expected):
-    untimed = {"tokens_per_s": 0}
     for row, theirs in zip(rows(run_dir), rows(expected), strict=True):
-        assert row | untimed == pytest.approx(theirs | untimed, rel=1e-4)
+        assert untimed(row) == pytest.approx(untimed(theirs), rel=1e-4)
     torch.testing.assert_close(tensors(run_dir), tensors(expected), rtol=1e-3, atol=1e-4)
 
 

@@ -40,6 +40,7 @@ def _widths(config: ModelConfig) -> dict[str, int]:
 
 class Attention(Mixer):
     takes_chunks = True
+    observed = "q", "k"
 
     def __init__(self, config: ModelConfig, index: int, compute: ComputeConfig) -> None:
         super().__init__()
@@ -63,6 +64,9 @@ class Attention(Mixer):
     def forward(self, u: Tensor, context: SequenceContext) -> Tensor:
         decoding = context.decoding
         q, k, v = split_columns(self._convolve(self.in_proj(u), context), self.qkv_shapes)
+        if context.observer:
+            context.observer.record("q", q)
+            context.observer.record("k", k)
         heads = q.shape[2]
         q, k, v = gather_sequence(q, k, v, context.cp)
         if self.rotary_dim:

@@ -31,6 +31,7 @@ from mamba2_megatron.model.cost import (
 )
 from mamba2_megatron.model.decoding import Cache, Decoding
 from mamba2_megatron.model.kind import EVERYTHING, LayerKind, check_divides, check_taps
+from mamba2_megatron.model.layers.mamba2_observed import OBSERVED, observe_mix
 from mamba2_megatron.model.mix import NO_LIMIT, MixWeights, mix, mix_token
 from mamba2_megatron.model.mixer import Mixer, unwrapped
 from mamba2_megatron.model.past import CachedPast, Past
@@ -54,6 +55,7 @@ class Mamba2(Mixer):
     """
 
     takes_chunks = True
+    observed = OBSERVED
 
     def __init__(
         self,
@@ -129,6 +131,8 @@ class Mamba2(Mixer):
         """`seq_idx` (b, T) numbers the documents packed in each row, if there is no `context`."""
         context = context or SequenceContext(None if seq_idx is None else PackedDocuments(seq_idx))
         past: Past = context
+        if context.observer:
+            past = observe_mix(self.in_proj(u), self.mix_weights, context)
         if decoding := context.decoding:
             carried = self._carried(decoding)
             past = CachedPast(carried.inputs[:, :-1], carried.state, decoding.is_text)

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -21,12 +21,15 @@ from mamba2_megatron.optim.groups import assign_groups
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.drawing import Drawing
 from mamba2_megatron.parallel.param_spec import ParamSpec
+from mamba2_megatron.parallel.piece_norms import PieceNorms
 from mamba2_megatron.parallel.transfer import start_reading
-from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend, SegmentedCudaGraph
+from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend
 from mamba2_megatron.training.engine import StepResult
 from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
+from mamba2_megatron.training.source_losses import source_losses, source_totals
 from mamba2_megatron.training.statistics import LayerStatistics
 from mamba2_megatron.training.step import DTYPES
+from mamba2_megatron.training.stopwatch import Stopwatch, TimedGraph
 from mamba2_megatron.training.zero.masters import Masters
 from mamba2_megatron.training.zero.model import ZeroModel
 from mamba2_megatron.training.zero.optimizer import PartitionOptimizer
@@ -93,14 +96,20 @@ class ZeroEngine:
             )
         self._optimizer.allocate_state(self._engine.optimizer)
         self._masters = Masters(self.model, groups, self._engine)
+        self.language_model = language_model
+        self._stopwatch = Stopwatch(device, dist.get_world_size())
         if isinstance(self.model, StagedModel):
             train = config.train
             has_graphs = train.cuda_graphs and (graph_backend is not None or device.type == "cuda")
             self.model.cut(
                 settings["zero_optimization"]["reduce_bucket_size"],
-                SegmentedCudaGraph(graph_backend or CudaGraphs()),
+                TimedGraph(graph_backend or CudaGraphs(), self._stopwatch),
                 lambda packed: has_graphs and config.model.can_replay(train.precision, packed),
             )
+        else:  # inside DeepSpeed's hooks, which gather. Only the forward pass can be timed so
+            for block in language_model.blocks:
+                block.register_forward_pre_hook(self._stopwatch.resume)
+                block.register_forward_hook(self._stopwatch.pause, prepend=True)
 
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         self._masters.load(whole)
@@ -115,16 +124,18 @@ class ZeroEngine:
     def take_weights(self, stored: StoredTensors) -> None:
         self._masters.restore(stored, of_state=False)
 
-    def step(self, batch: Batch, lr: float) -> StepResult:
+    def step(self, batch: Batch, lr: float, with_gradient_norms: bool = False) -> StepResult:
         engine, optimizer = self._engine, self._optimizer
+        self._stopwatch.begin()
         engine.train()
         # Each rank takes the mean over its own tokens, and DeepSpeed the mean over ranks.
         own_tokens = batch.tokens[:, 1:].numel()
-        micro_batches, _ = split_batch(
+        micro_batches, row_losses = split_batch(
             batch.tokens, batch.documents, 1 / own_tokens, self._micro_batch, self._device
         )
         total = torch.zeros((), device=self._device)
         self._statistics.begin()
+        self._stopwatch.pause()
         for micro_batch in micro_batches:
             engine.set_gradient_accumulation_boundary(micro_batch is micro_batches[-1])
             # `backward` must get a tensor derived from the output. Given the output itself,
@@ -135,18 +146,33 @@ class ZeroEngine:
             total += cross_entropy.detach()
         self._statistics.finish(own_tokens, dist.get_world_size())
         dist.all_reduce(total)
+        by_source = source_totals(batch, row_losses)
+        norms = PieceNorms.of_each(self._masters.gradient_pieces()) if with_gradient_norms else None
         # Read only when it is needed, so that DeepSpeed queues its checks while the GPU is busy.
-        read_loss = start_reading(total[None] / dist.get_world_size())
+        mean = total[None] / dist.get_world_size()
+        read = start_reading(torch.cat([mean, by_source, self._statistics.totals]))
 
         # DeepSpeed skips the update if the gradient is not finite, but does not look at the loss.
         optimizer.lr = lr
-        optimizer.should_skip = lambda: not math.isfinite(read_loss()[0])
+        optimizer.should_skip = lambda: not math.isfinite(read()[0])
         engine.step()
         grad_norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.nan
         skipped = optimizer.should_skip() or not engine.was_step_applied()
         optimizer.updates += not skipped
         self._masters.refresh_exact()
-        return StepResult(read_loss()[0], grad_norm, skipped, self._statistics.as_floats())
+        loss, *rest = read()
+        return StepResult(
+            loss,
+            grad_norm,
+            skipped,
+            self._statistics.named(rest[len(by_source) :]),
+            source_losses(rest[: len(by_source)], loss),
+            self._stopwatch.seconds(),
+            norms,
+        )
+
+    def own_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, piece.values) for name, piece in self._masters.pieces(of_state=False))
 
     @torch.no_grad()
     def total_loss(self, batch: Batch) -> float:

@@ -44,6 +44,13 @@ class Masters:
             for name, view in self._named(parameter, _get(parameter, key), key).items():
                 yield name, _own_rows(view)
 
+    def gradient_pieces(self) -> Iterator[tuple[str, Tensor]]:
+        """As `pieces`, between the backward pass and the update."""
+        for parameter, _ in self._weights:
+            whole = utils.safe_get_full_grad(parameter)
+            for name, view in self._named(parameter, whole).items():
+                yield name, _own_rows(view).values
+
     def load(self, whole: Callable[[ParamSpec], Tensor]) -> None:
         for parameter, parts in self._model.parts.items():
             values = self._zeros_like(parameter)

@@ -94,7 +94,7 @@ class ZeroModel(nn.Module):
     def forward(self, batch: MicroBatch) -> Tensor:
         """Return (2,): what to minimise, and the cross-entropy.
 
-        Validation instead leaves each row's cross-entropy in `batch.losses`.
+        Each row's cross-entropy is left in `batch.losses`, which is all that validation needs.
         """
         model, statistics = self.model, self._statistics
         for flat, shapes in zip(self.flats, self._small_shapes, strict=True):
@@ -105,9 +105,10 @@ class ZeroModel(nn.Module):
         if not torch.is_grad_enabled():
             return self._validate(batch)
         hidden = model.run_layers(model.embed(batch.inputs), batch.context)
-        loss, cross_entropy, z_loss = model.cross_entropy(
+        loss, cross_entropy, z_loss, row_losses = model.cross_entropy(
             hidden, batch.targets, batch.weights, self._z_loss
         )
+        batch.losses.copy_(row_losses)
         if z_loss is not None:
             statistics.add_z_loss(z_loss)
         aux_loss = model.aux_loss(hidden, batch.weights)

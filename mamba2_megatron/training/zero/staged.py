@@ -86,7 +86,7 @@ class StagedModel(ZeroModel):
             self._graph.record()
         self._graph.call(partial(self._forward, self._batch), None)
 
-        loss = self._batch.losses.sum()
+        loss = batch.losses.copy_(self._batch.losses).sum()
         for stage, parameters in enumerate(self._by_stage):
             backward = partial(self._graph.call, partial(self._backward, self._batch, stage), None)
             loss = _Stage.apply(loss, backward, *parameters)

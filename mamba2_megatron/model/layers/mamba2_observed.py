@@ -1,0 +1,53 @@
+"""What a Mamba-2 layer shows an `Observer`: its step sizes, and its state at each row's end."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mamba2_megatron.kernels.ssd.relay import StateRelay
+from mamba2_megatron.model.mix import MixWeights
+from mamba2_megatron.model.past import Past
+from mamba2_megatron.model.sequence import SequenceContext
+
+OBSERVED = "dt", "state"
+
+
+def observe_mix(projected: Tensor, weights: MixWeights, context: SequenceContext) -> Past:
+    """Record the step sizes. Given to `mix`, the result records the state."""
+    assert context.observer
+    widths = weights.widths
+    dt = projected.narrow(-1, widths.inner + widths.conv_dim, widths.heads)
+    context.observer.record("dt", F.softplus(dt.float() + weights.dt_bias).clamp(*weights.dt_limit))
+    return _ObservedPast(context, widths.head_dim, widths.d_state)
+
+
+@dataclass(frozen=True)
+class _ObservedPast:
+    """The kernels show a state only to a relay, so this is one."""
+
+    context: SequenceContext
+    head_dim: int
+    d_state: int
+
+    @property
+    def seq_idx(self) -> Tensor | None:
+        return self.context.seq_idx
+
+    @property
+    def relay(self) -> StateRelay:
+        return self._record_state
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
+        return self.context.convolve(x, weight, bias, silu=silu)
+
+    def _record_state(self, decay: Tensor, local: Tensor, *, reverse: bool) -> Tensor:
+        context, relay = self.context, self.context.relay
+        assert context.observer
+        entering = relay(decay, local, reverse=reverse) if relay else torch.zeros_like(local)
+        if context.cp.rank == context.cp.size - 1:
+            last = torch.addcmul(local, decay[..., None, None], entering)
+            # The kernels may have padded it.
+            context.observer.record("state", last[..., : self.head_dim, : self.d_state])
+        return entering

@@ -1,0 +1,49 @@
+"""Rows for TensorBoard, with `run.tensorboard`."""
+
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mamba2_megatron.errors import UserError
+from mamba2_megatron.training.metrics import Row
+
+TENSORBOARD_FOLDER = "tensorboard"
+
+
+def require_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise UserError(
+            "run.tensorboard needs TensorBoard: pip install 'mamba2-megatron[tensorboard]', or in "
+            "a checkout launch/install.sh tensorboard."
+        )
+
+
+class TensorBoardLog:
+    """A row is one event, where `SummaryWriter` would spend one on each number."""
+
+    def __init__(self, folder: Path) -> None:
+        require_tensorboard()
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        # Absolute, or it could be read as a URL.
+        self._writer = EventFileWriter(str(folder.absolute()), max_queue_size=1000, flush_secs=10)
+
+    def log(self, row: Row) -> None:
+        values = [{"tag": key, "simple_value": row[key]} for key in row if key != "step"]
+        self._add(row["step"], summary={"value": values})
+
+    def rewind(self, step: int) -> None:
+        """TensorBoard then leaves out what has been logged for later steps, in any file."""
+        self._add(step + 1, session_log={"status": "START"})
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _add(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
