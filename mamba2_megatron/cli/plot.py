@@ -1,7 +1,8 @@
-"""Draw the loss curves of runs, and their perplexity against FLOPs and against hours.
+"""Draw the loss curves and scores of runs, and what happens in the layers of one.
 
   m2m plot runs/first
   m2m plot runs/scaling/* --panels flops hours --output scaling.svg
+  m2m plot runs/first --panels layers --stats update_ratio q_max
 
 It also prints a table of where each run stands. The runs need not have finished.
 """
@@ -10,13 +11,17 @@ import argparse
 import logging
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mamba2_megatron.disk import is_url
 from mamba2_megatron.errors import UserError
 
+if TYPE_CHECKING:
+    from mamba2_megatron.plotting.comparison import Comparison
+
 logger = logging.getLogger(__name__)
 
-PANELS = ["loss", "flops", "hours"]
+PANELS = ["loss", "flops", "hours", "scores", "steps", "layers"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .png, .svg or .pdf, which is replaced if it exists (default: plot.png)",
     )
-    add("--panels", nargs="+", choices=PANELS, default=PANELS, help="to draw (default: all three)")
+    add(
+        "--panels",
+        nargs="+",
+        choices=PANELS,
+        help="steps and layers are for one run (default: all that have something to show)",
+    )
+    add("--stats", nargs="+", metavar="NAME", help="of stats.jsonl, for the layers' panels")
     add("--valid", metavar="NAME", help="the validation source (default: the one most runs have)")
     add("--title", default="", metavar="TEXT", help="shown above the panels")
 
@@ -53,10 +64,27 @@ def run(args: argparse.Namespace) -> None:
 
     comparison = compare(read_histories(args.runs), args.valid)
     print(comparison.table())
-    figure = draw(comparison, args.panels, args.title)
+    figure = draw(comparison, _panels(args, comparison), args.title, args.stats)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output, dpi=110)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}.") from None
     logger.info("Wrote %s.", output)
+
+
+def _panels(args: argparse.Namespace, comparison: "Comparison") -> list[str]:
+    from mamba2_megatron.training.metrics import STATS_FILE, read_rows
+
+    first, *others = comparison.runs
+    has_scores = bool(comparison.task_scores())
+    has_layers = bool(args.stats) or (not others and any(read_rows(first.folder, STATS_FILE)))
+    shown = {"scores": has_scores, "steps": not others, "layers": has_layers}
+    panels = args.panels or [panel for panel in PANELS if shown.get(panel, True)]
+    if others and {"steps", "layers"} & set(panels):
+        raise UserError("The panels steps and layers, and --stats, look inside one run. Name one.")
+    if args.stats and "layers" not in panels:
+        raise UserError("--stats is for the layers' panels. Add layers to --panels.")
+    if "scores" in panels and not has_scores:
+        raise UserError("These runs have no scores on tasks. `m2m eval --watch` adds them.")
+    return panels

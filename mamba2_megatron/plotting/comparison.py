@@ -10,6 +10,7 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import parameter_count
 from mamba2_megatron.plotting.history import History
+from mamba2_megatron.training.scores import EVAL_LOSS
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,11 @@ class Comparison:
             for kind, runs in kinds.items()
             if len({run.model.d_model for run in runs}) == len(runs) > 1
         }
+
+    def task_scores(self) -> list[str]:
+        """Keys such as acc/piqa. A task's perplexity would dwarf the others, so it is left out."""
+        keys = dict.fromkeys(key for run in self.runs for key in run.scores)
+        return [key for key in keys if not key.startswith(EVAL_LOSS) and "perplexity/" not in key]
 
     def table(self) -> str:
         rows = [["run", "parameters", "steps", "tokens", "FLOPs", "hours", self.measure]]

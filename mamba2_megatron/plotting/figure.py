@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,36 +13,94 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
+from mamba2_megatron.plotting import inside
 from mamba2_megatron.plotting.comparison import Comparison, mean_losses
+from mamba2_megatron.plotting.text import literal
 
+INSIDE = "steps", "layers"
 COSTS = {"flops": "training FLOPs", "hours": "hours on the clock"}
 COLOURS = [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 DASHES = ["-", "--", ":", "-."]
+MARKERS = "osv^DPX*<>"
 LEGEND_ROWS = 16
 
 
-def draw(comparison: Comparison, panels: Sequence[str], title: str = "") -> Figure:
-    """A run has one colour throughout."""
-    runs = zip(comparison.runs, cycle(COLOURS))
-    legend = {_literal(run.name): Line2D([], [], color=colour) for run, colour in runs}
+def draw(
+    comparison: Comparison,
+    panels: Sequence[str],
+    title: str = "",
+    statistics: Sequence[str] | None = None,
+) -> Figure:
+    """A run has one colour throughout. The panels `INSIDE` one run come below the others."""
+    legend = _legend(comparison, panels)
+    legend_columns = math.ceil(len(legend) / LEGEND_ROWS)
+    legend_width = legend_columns * (0.6 + 0.07 * max(map(len, legend), default=0))
+
+    first = comparison.runs[0]
+    compared = [panel for panel in panels if panel not in INSIDE]
+    drawn: list[str] = []
+    if "layers" in panels:
+        columns, drawn = inside.read_statistics(first.folder, statistics)
+    # The number of panels in each row.
+    rows = [len(compared)] * bool(compared) + [3] * ("steps" in panels)
+    rows += [min(3, len(drawn))] * math.ceil(len(drawn) / 3)
+    height = 4 + 3 * (len(rows) - 1)
+    figure = Figure(figsize=(4 * max(rows) + legend_width, height), layout="constrained")
+    grid = figure.add_gridspec(len(rows), math.lcm(*rows))
+    cells = (
+        figure.add_subplot(grid[row, start : start + grid.ncols // count])
+        for row, count in enumerate(rows)
+        for start in range(0, grid.ncols, grid.ncols // count)
+    )
+
+    for panel in compared:
+        _draw_compared(next(cells), comparison, panel)
+    if "steps" in panels:
+        inside.draw_steps(next(cells), next(cells), next(cells), first)
+    for statistic in drawn:
+        inside.draw_layers(next(cells), first, columns, statistic)
+    if legend:
+        place: Any = "outside right upper" if len(rows) > 1 else "outside right center"
+        figure.legend(legend.values(), legend, loc=place, ncols=legend_columns, fontsize="small")
+    figure.suptitle(literal(title))
+    return figure
+
+
+def _legend(comparison: Comparison, panels: Sequence[str]) -> dict[str, Line2D]:
+    legend = {}
+    if set(panels) - set(INSIDE):
+        runs = zip(comparison.runs, cycle(COLOURS))
+        legend = {literal(run.name): Line2D([], [], color=colour) for run, colour in runs}
     if set(panels) & set(COSTS):
         curves = zip(comparison.scaling_curves(), cycle(DASHES))
         legend |= {f"{kind} ": Line2D([], [], color="black", ls=dash) for kind, dash in curves}
-    columns = math.ceil(len(legend) / LEGEND_ROWS)
-    legend_width = columns * (0.6 + 0.07 * max(map(len, legend)))
+    if len(comparison.runs) == 1:
+        marks = inside.legend_of_marks(comparison.runs[0])
+        legend |= {f"{kind} ": line for kind, line in marks.items()}
+    return legend
 
-    figure = Figure(figsize=(4 * len(panels) + legend_width, 4), layout="constrained")
-    for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
-        if panel == "loss":
-            _draw_losses(axes, comparison)
-        else:
-            _draw_perplexity(axes, comparison, panel)
-        axes.grid(alpha=0.3)
-    figure.legend(
-        legend.values(), legend, loc="outside right center", ncols=columns, fontsize="small"
-    )
-    figure.suptitle(_literal(title))
-    return figure
+
+def _draw_compared(axes: Axes, comparison: Comparison, panel: str) -> None:
+    if panel in COSTS:
+        _draw_perplexity(axes, comparison, panel)
+    else:
+        (_draw_losses if panel == "loss" else _draw_scores)(axes, comparison)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if len(comparison.runs) == 1:
+            inside.draw_marks(axes, comparison.runs[0], in_tokens=True)
+    axes.grid(alpha=0.3)
+
+
+def _draw_scores(axes: Axes, comparison: Comparison) -> None:
+    """Each task's score has a marker of its own."""
+    markers = dict(zip(comparison.task_scores(), cycle(MARKERS)))
+    for run, colour in zip(comparison.runs, cycle(COLOURS)):
+        for key in filter(run.scores.__contains__, markers):
+            tokens = np.interp([*run.scores[key]], run.steps, run.tokens)
+            axes.plot(tokens, [*run.scores[key].values()], marker=markers[key], c=colour, lw=1)
+    handles = [Line2D([], [], color="black", marker=marker, lw=0) for marker in markers.values()]
+    axes.legend(handles, map(literal, markers), fontsize="x-small")
+    axes.set(xlabel="tokens", ylabel="score")
 
 
 def _draw_losses(axes: Axes, comparison: Comparison) -> None:
@@ -55,7 +114,6 @@ def _draw_losses(axes: Axes, comparison: Comparison) -> None:
             run.tokens[[*valid]], [*valid.values()], "o", c=colour, mec="black", ms=4, zorder=3
         )
     axes.set(xlabel="tokens", ylabel="loss (dots: validation)" if comparison.source else "loss")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _draw_perplexity(axes: Axes, comparison: Comparison, cost: str) -> None:
@@ -70,7 +128,7 @@ def _draw_perplexity(axes: Axes, comparison: Comparison, cost: str) -> None:
         ends[run.name] = np.concatenate([spent[-1:], values[-1:]])
     for runs, dash in zip(comparison.scaling_curves().values(), cycle(DASHES)):
         axes.plot(*np.transpose([ends[run.name] for run in runs]), color="black", ls=dash)
-    axes.set(xlabel=COSTS[cost], ylabel=_literal(comparison.measure))
+    axes.set(xlabel=COSTS[cost], ylabel=literal(comparison.measure))
     _choose_scale(axes.xaxis, axes.set_xscale)
     _choose_scale(axes.yaxis, axes.set_yscale)
 
@@ -83,8 +141,3 @@ def _choose_scale(axis: Axis, set_scale: Callable[[str], None]) -> None:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(NullFormatter())
-
-
-def _literal(text: str) -> str:
-    """matplotlib reads what stands between two dollars as TeX."""
-    return text.replace("$", r"\$")

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import flops_per_token
+from mamba2_megatron.training.metrics import RESUMES_FILE, read_rows
 from mamba2_megatron.training.order_file import read_order
-from mamba2_megatron.training.run_folder import read_id
+from mamba2_megatron.training.run_folder import read_id, read_settings
+from mamba2_megatron.training.scores import EVAL_LOSS, read_scores
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class History:
     """Each array has an entry for every step taken. A loss that was not finite is NaN."""
 
     name: str
+    folder: Path
     model: ModelConfig
     planned_steps: int
     steps: np.ndarray
@@ -36,6 +38,8 @@ class History:
     hours: np.ndarray
     loss: np.ndarray
     valid: dict[str, dict[int, float]]  # by source, then by index into the arrays
+    scores: dict[str, dict[int, float]]  # of `m2m eval --watch`: by key, then by step
+    marks: dict[str, list[int]]  # the step before each phase, resume and rollback
 
     @property
     def is_finished(self) -> bool:
@@ -70,8 +74,10 @@ def _runs_in(path: Path) -> list[Path]:
 def _read(folder: Path, name: str) -> History | None:
     read_id(folder / "run.json")  # refuses a later format
     columns, valid = [], dict[str, dict[int, float]]()
+    rollbacks: dict[int, int] = {}  # by step
     for index, row in enumerate(_rows(folder / "metrics.jsonl")):
         columns.append([row[key] for key in COLUMNS])
+        rollbacks[row["step"]] = row.get("rollbacks", 0)
         for key in (key for key in row if key.startswith(VALID)):
             loss = math.nan if row[key] is None else row[key]
             valid.setdefault(key.removeprefix(VALID), {})[index] = loss
@@ -79,14 +85,32 @@ def _read(folder: Path, name: str) -> History | None:
         logger.warning("%s has not taken a step yet, and is left out.", name)
         return None
 
-    model, seq_len, planned_steps = _settings(folder / "config.yaml")
+    model, seq_len, planned_steps, phase_starts = _settings(folder)
     steps, tokens, speed, loss = np.array(columns, dtype=float).T
     added = np.diff(tokens, prepend=0)
     if steps[0] > 1:  # a branch. Its first step compiles, so that says nothing of its parent's pace
         speed[0] = np.median(speed)
     hours = np.cumsum(added / speed) / 3600
     flops = np.cumsum(added * _flops_per_token(folder, model, seq_len, steps))
-    return History(name, model, planned_steps, steps, tokens, flops, hours, loss, valid)
+    scores = {
+        key: {step: math.nan if score is None else score for step, score in by_step.items()}
+        for key, by_step in read_scores(folder, rollbacks).items()
+    }
+    for key in (key for key in scores if key.startswith(EVAL_LOSS)):
+        at_indices = {int(steps.searchsorted(step)): x for step, x in scores[key].items()}
+        valid[f"{key.removeprefix(EVAL_LOSS)} (eval)"] = at_indices
+    begun = (tokens.searchsorted(at) for at in phase_starts if tokens[0] <= at <= tokens[-1])
+    marks = {
+        "phase": [int(steps[index]) for index in begun],
+        "resume": [row["step"] for row in read_rows(folder, RESUMES_FILE)],
+        "rollback": [
+            step - 1
+            for step, count in rollbacks.items()
+            if count > rollbacks.get(step - 1, 0 if step == 1 else count)
+        ],
+    }
+    totals = steps, tokens, flops, hours, loss
+    return History(name, folder, model, planned_steps, *totals, valid, scores, marks)
 
 
 def _flops_per_token(
@@ -115,12 +139,15 @@ def _rows(path: Path) -> Iterator[dict]:
                 raise UserError(f"Line {number} of {path} is not a row that m2m train wrote.")
 
 
-def _settings(path: Path) -> tuple[ModelConfig, int, int]:
+def _settings(folder: Path) -> tuple[ModelConfig, int, int, list[float]]:
+    """The model, the length, the steps planned, and the tokens at which later phases begin."""
+    saved = read_settings(folder)
     try:
-        saved = yaml.safe_load(path.read_bytes())
-        return ModelConfig(**saved["model"]), saved["data"]["seq_len"], saved["train"]["steps"]
-    except (OSError, yaml.YAMLError, KeyError, TypeError) as error:
+        train = saved["train"]
+        phase_starts = [phase["at_tokens"] for phase in train.get("phases", ())]
+        return ModelConfig(**saved["model"]), saved["data"]["seq_len"], train["steps"], phase_starts
+    except (KeyError, TypeError) as error:
         raise UserError(
-            f"Cannot read the run's settings from {path}: {error}. If a later release wrote it, "
-            "upgrade mamba2-megatron."
+            f"Cannot read the run's settings from {folder / 'config.yaml'}: {error}. If a later "
+            "release wrote it, upgrade mamba2-megatron."
         ) from None
