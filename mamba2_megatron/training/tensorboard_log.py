@@ -1,12 +1,17 @@
 """Rows for TensorBoard, with `run.tensorboard`."""
 
+import logging
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.training.metrics import Row
+
+logger = logging.getLogger(__name__)
 
 TENSORBOARD_FOLDER = "tensorboard"
 
@@ -28,6 +33,7 @@ class TensorBoardLog:
 
         # Absolute, or it could be read as a URL.
         self._writer = EventFileWriter(str(folder.absolute()), max_queue_size=1000, flush_secs=10)
+        self._has_failed = False
 
     def log(self, row: Row) -> None:
         values = [{"tag": key, "simple_value": row[key]} for key in row if key != "step"]
@@ -38,12 +44,22 @@ class TensorBoardLog:
         self._add(step + 1, session_log={"status": "START"})
 
     def flush(self) -> None:
-        self._writer.flush()
+        self._attempt(self._writer.flush)
 
     def close(self) -> None:
-        self._writer.close()
+        self._attempt(self._writer.close)
 
     def _add(self, step: int, **content: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+        event = Event(wall_time=time.time(), step=step, **content)
+        self._attempt(partial(self._writer.add_event, event))
+
+    def _attempt(self, write: Callable[[], None]) -> None:
+        """One fault ends the writer's thread for good, and that is not worth a run."""
+        try:
+            if not self._has_failed:
+                write()
+        except OSError as error:
+            self._has_failed = True
+            logger.warning("TensorBoard gets no more rows until the next launch: %s", error)

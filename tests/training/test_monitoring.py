@@ -3,9 +3,11 @@
 import json
 import re
 import shlex
+import shutil
 import statistics
 import time
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,10 +17,11 @@ from mamba2_megatron.model.layers.mamba2 import Mamba2
 from mamba2_megatron.plotting.comparison import compare
 from mamba2_megatron.plotting.figure import draw
 from mamba2_megatron.plotting.history import read_histories
+from mamba2_megatron.training.tensorboard_log import TensorBoardLog
 from tests.data.helpers import load, write_with_megatron
 from tests.docs.pages import ROOT
 from tests.training import faults
-from tests.training.runs import assert_same_run, column, rows, train
+from tests.training.runs import assert_same_run, column, rows, train, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -156,6 +159,18 @@ def test_the_plot_draws_each_layer_and_marks_what_happened(eventful):
     drawn = axes.collections[0].get_array().tolist()
     assert drawn == [[row[f"dt_max/layers.{n}"] for row in stats(run_dir)] for n in (0, 1)]
     assert sorted(line.get_xdata()[0] for line in axes.lines) == [6.5, 16.5, 20.5]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_fault_in_tensorboards_folder_is_only_a_warning(tmp_path):
+    log = TensorBoardLog(tmp_path / "events")
+    log.flush()
+    shutil.rmtree(tmp_path / "events")
+    with mock.patch("mamba2_megatron.training.tensorboard_log.logger") as logger:
+        wait_until(lambda: log.log({"step": 1, "loss": 1.0}) or logger.warning.called)
+        log.flush()
+        log.close()
+    logger.warning.assert_called_once()
 
 
 def test_tensorboard_without_its_library_is_refused(run_dir):

@@ -17,6 +17,7 @@ from mamba2_megatron.training.engine import TorchEngine
 from mamba2_megatron.training.layer_norms import layer_of
 from mamba2_megatron.training.libraries import import_deepspeed
 from mamba2_megatron.training.monitor import Monitor
+from mamba2_megatron.training.stopwatch import Stopwatch
 from tests.model import oracle
 from tests.parallel.conftest import ranks  # noqa: F401
 from tests.parallel.jobs import wake_the_state
@@ -217,6 +218,32 @@ def test_they_change_no_bit_under_cuda_graphs(precision):
     )
     for key in "state_rms/layers.0", "dt_rms/layers.0", "output_rms/layers.2":
         assert on_gpu[key] == pytest.approx(on_cpu[key], rel=0.1)
+
+
+@pytest.mark.gpu
+def test_a_gpus_stopwatch_samples_the_work_and_leaves_out_the_waits():
+    stopwatch, seconds = Stopwatch(torch.device("cuda"), ranks=2), {}
+    for work, wait in (1, 0), (1, 0), (1, 4), (4, 0):
+        stopwatch.begin()
+        for _ in range(100):
+            stopwatch.resume()
+            torch.cuda._sleep(work * 10**6)
+            stopwatch.pause()
+            torch.cuda._sleep(wait * 10**6)
+        torch.cuda.synchronize()
+        seconds[work, wait] = stopwatch.seconds()
+    assert 0 < seconds[1, 4] < seconds[4, 0] / 2
+
+
+@pytest.mark.gpu
+def test_a_full_gpu_keeps_the_old_weights_on_the_host(monkeypatch):
+    rows = []
+    for free in 2**40, 0:
+        engine, config, mesh = build("model.pattern=--", device="cuda")
+        batch = batch_of(config, 0, mesh)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, 0))
+        rows.append(Monitor(engine, torch.device("cuda")).step(batch, LR, batch)[1])
+    assert rows[0] == pytest.approx(rows[1]) and rows[0]["update_norm/layers.0"] > 0
 
 
 @pytest.mark.slow
