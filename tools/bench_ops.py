@@ -20,7 +20,7 @@ from torch import Tensor
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.cross_entropy import cross_entropy
-from mamba2_megatron.kernels.fp8 import E4M3, Caster, accumulate
+from mamba2_megatron.kernels.fp8 import E4M3, Caster
 from mamba2_megatron.kernels.norm import add_norm, divide_by_rms, gated_norm
 from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.model.loss import CHUNK_TOKENS
@@ -75,8 +75,6 @@ def ops(tokens: int, d: int) -> Iterator[Timed]:
     yield "loss", lambda: cross_entropy(logits, targets, gradient_weights=ones), 2 * logits.nbytes
     caster, matrix = Caster(E4M3, "cuda"), x.detach().flatten(0, 1)
     yield "FP8 cast", lambda: caster(matrix), 2 * matrix.nbytes
-    total = matrix.float()
-    yield "FP8 gradient add", lambda: accumulate(total, matrix), 5 * matrix.nbytes
 
 
 def terabytes_per_s(call: Callable[[], object], moved: int) -> float:

@@ -17,6 +17,7 @@ from mamba2_megatron.kernels.backend import Backend, logger
 from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
+from mamba2_megatron.kernels.fp8.products import add_token_product
 from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div
 from mamba2_megatron.kernels.moe import routed_experts, top_k
 from mamba2_megatron.kernels.moe.passes import ExpertWeights
@@ -140,6 +141,22 @@ def check_fp8(widths: Iterable[int], device: torch.device | str) -> None:
                 want = Caster(dtype, device)(rows, backend="torch")
             if not all(torch.equal(a.float(), b.float()) for a, b in zip(got, want, strict=True)):
                 raise _wrong("FP8", f"rows of {width} values differ from the reference")
+    _check_fp8_weight_gradient(generator, device)
+
+
+def _check_fp8_weight_gradient(generator: torch.Generator, device: torch.device | str) -> None:
+    """For an input projection and an output projection. Small integers make each sum exact."""
+    wide, narrow = (
+        torch.randint(-1, 2, (LENGTH, width), generator=generator, device=device).bfloat16()
+        for width in (400, 272)
+    )
+    want = wide.double().T @ narrow.double() + 1
+    ones = partial(torch.ones, device=device)
+    for total, dtypes in (ones(400, 272), (E5M2, E4M3)), (ones(272, 400).T, (E4M3, E5M2)):
+        wide8, narrow8 = Caster(dtypes[0], device)(wide), Caster(dtypes[1], device)(narrow)
+        add_token_product(total, wide8.operand(), narrow8.operand(transposed=True))
+        if not torch.equal(total.double(), want):
+            raise _wrong("FP8", "a weight's gradient differs from the reference")
 
 
 def _wrong(kernel: str, fault: str) -> UserError:

@@ -44,6 +44,7 @@ def mix(
     shares_group: bool = False,
     recompute: bool = False,
     caster: Caster | None = None,
+    gradient_caster: Caster | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """(b, T, z x B C dt) -> (b, T, H P).
 
@@ -65,6 +66,7 @@ def mix(
             seq_idx=past.seq_idx,
             recompute=recompute,
             caster=caster,
+            gradient_caster=gradient_caster,
         )
         return y, None
 

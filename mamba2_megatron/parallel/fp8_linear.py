@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from mamba2_megatron.kernels.fp8 import ALIGNMENT, E4M3, E5M2, Caster, Fp8, accumulate, product
+from mamba2_megatron.kernels.fp8 import ALIGNMENT, E4M3, E5M2, Caster, Fp8
+from mamba2_megatron.kernels.fp8.products import add_token_product, product
 
 
 def unsupported_fp8_shape(rows: int, columns: int) -> str | None:
@@ -24,6 +25,8 @@ class Fp8Weight:
         self.weight = weight
         self.copies = copies
         self.recast_input = recast_input
+        # The weight's gradient needs a transposed copy of just one operand: the narrower one.
+        self._input_is_narrow = weight.shape[1] <= weight.shape[0]
         self._caster = Caster(E4M3, weight.device)
         self.input_caster = Caster(E4M3, weight.device)
         self.gradient_caster = Caster(E5M2, weight.device)
@@ -32,29 +35,37 @@ class Fp8Weight:
         """In place, as CUDA graphs hold the copies' addresses."""
         self._caster(self.weight.detach(), self.copies)
 
-    def cast_input(self, x: Tensor) -> Fp8:
-        return self.input_caster(x)
+    def cast_input(self, x: Tensor, *, to_keep: bool = True) -> Fp8:
+        """Unless it is `to_keep`, the result serves only for `output`."""
+        transpose = to_keep and self._input_is_narrow and not self.recast_input
+        return self.input_caster(x, transpose=transpose)
 
     def output(self, x: Fp8, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """`x @ weight.T`."""
-        w = self.copies
-        return product(x.values, x.scale_inv, w.values, w.scale_inv, dtype, out, short=True)
+        return product(x.operand(), self.copies.operand(), dtype, out, short=True)
 
     def keep(self, x: Tensor, cast: Fp8 | None) -> tuple[Tensor, ...]:
         """What to save of the input `x` for `add_weight_gradient`, given its `cast` if any."""
-        return (x,) if self.recast_input else (cast or self.cast_input(x))[1:]
+        if self.recast_input:
+            return (x,)
+        return (cast or self.cast_input(x)).operand(transposed=self._input_is_narrow)
 
     def cast_gradient(self, dy: Tensor) -> Fp8:
-        return self.gradient_caster(dy)
+        return self.gradient_caster(dy, transpose=not self._input_is_narrow)
 
     def input_gradient(self, dy: Fp8, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """`dy @ weight`."""
-        w = self.copies
-        return product(dy.values, dy.scale_inv, w.transposed, w.scale_inv, dtype, out)
+        return product(dy.operand(), self.copies.operand(transposed=True), dtype, out)
 
     def add_weight_gradient(self, kept: tuple[Tensor, ...], dy: Fp8) -> None:
         """`weight.grad += dy.T @ x`."""
-        x_transposed, x_scale_inv = self.cast_input(*kept)[1:] if self.recast_input else kept
-        term = product(dy.transposed, dy.scale_inv, x_transposed, x_scale_inv, self.weight.dtype)
-        assert self.weight.grad is not None
-        accumulate(self.weight.grad, term)
+        total, narrow = self.weight.grad, self._input_is_narrow
+        assert total is not None
+        if self.recast_input:
+            x = self.input_caster(kept[0], transpose=narrow).operand(transposed=narrow)
+        else:
+            x = kept[0], kept[1]
+        if narrow:
+            add_token_product(total, dy.operand(), x)
+        else:
+            add_token_product(total.T, x, dy.operand(transposed=True))

@@ -117,7 +117,7 @@ class ColumnParallelLinear(ParallelLinear):
         y = self.weight.new_empty(x.chunks[-1].stop, len(self.weight))
 
         def multiply(tokens: Tensor, rows: slice) -> None:
-            matmuls.output(matmuls.cast_input(tokens), y.dtype, y[rows])
+            matmuls.output(matmuls.cast_input(tokens, to_keep=False), y.dtype, y[rows])
 
         is_wide = self._is_wide(len(self.weight))
         whole = x.gather(multiply, is_wide).unflatten(0, (x.rows, -1))
@@ -200,6 +200,10 @@ def input_caster_of(module: nn.Module) -> Caster | None:
     return module.input_caster if isinstance(module, ParallelLinear) else None
 
 
+def output_gradient_caster_of(module: nn.Module) -> Caster | None:
+    return module.output_gradient_caster if isinstance(module, ColumnParallelLinear) else None
+
+
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += a @ b`, with no rounding to the narrower dtype of `a` and `b`."""
     if total.is_cuda and a.dtype != total.dtype:
@@ -221,7 +225,7 @@ class _PlainWeight:
         # The weight is not saved but referred to: it may be freed and gathered again meanwhile.
         self._weight = weight
 
-    def cast_input(self, x: Tensor) -> Tensor:
+    def cast_input(self, x: Tensor, *, to_keep: bool = True) -> Tensor:
         return x
 
     cast_gradient = cast_input

@@ -16,11 +16,12 @@ from triton.runtime.jit import JITFunction
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
+from mamba2_megatron.kernels.fp8.weight_gradient import add_product_pass
 from mamba2_megatron.kernels.moe import routed_experts, top_k
 from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.kernels.norm import add_norm, divide_by_rms, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.rotary import rotary
-from mamba2_megatron.kernels.ssd import ssd
+from mamba2_megatron.kernels.ssd import ssd, tiles
 
 
 def differentiate(outputs):
@@ -46,6 +47,9 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
             caster = Caster(kind, "cpu")
             caster(x, backend="triton")
             caster(gated_norm(x, x, x[0], caster=caster, backend="triton"), backend="triton")
+        if tiles.capability(x.device) == 90:
+            wide, narrow, one = caster(x).values, Caster(E4M3, "cpu")(x).transposed, torch.ones(())
+            add_product_pass(torch.empty(D, D), wide, one, narrow, one.clone(), 0)
     elif op == "moe":
         scores = new(b * T, 8, dtype=torch.float32)
         choices, weights, _ = top_k(scores, scores, 2, backend="triton")

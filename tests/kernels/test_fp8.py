@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-from mamba2_megatron.kernels.fp8 import E4M3, E5M2, OCTAVES, Caster, accumulate
+from mamba2_megatron.kernels.fp8 import E4M3, E5M2, OCTAVES, Caster
+from mamba2_megatron.kernels.mixer import fused_mix
 from mamba2_megatron.kernels.norm import add_norm, gated_norm
 from tests.kernels.oracle import BACKENDS, DEVICE, HALF, randn
+from tests.kernels.test_mixer import WIDTHS, mix_inputs
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
@@ -72,7 +74,7 @@ def test_a_cast_inside_a_norm_equals_one_after_it(backend, dtype, producer):
     caster, drafted = Caster(dtype, DEVICE), []
 
     def cast(rows):
-        drafted.append(caster._drafted is not None and rows.is_set_to(caster._drafted[0]))
+        drafted.append(caster._drafted is not None and rows.is_set_to(caster._drafted.source))
         got, want = caster(rows, backend=backend), Caster(dtype, DEVICE)(rows, backend=backend)
         assert all(torch.equal(a.float(), b.float()) for a, b in zip(got, want, strict=True))
 
@@ -99,11 +101,52 @@ def test_a_draft_of_another_matrix_is_not_used(backend, dtype):
     assert torch.equal(caster(other, backend=backend).values.float(), want)
 
 
-def test_accumulating_rounds_nothing_to_16_bits(backend, dtype):
-    total, term = randn(70, 48), randn(70, 48, dtype=HALF)
-    want = total + term.float()
-    accumulate(total, term, backend=backend)
-    assert torch.equal(total, want)
+@pytest.mark.slow
+def test_a_gradient_that_the_mixer_drafted_in_part_equals_one_cast_after_it(backend, dtype):
+    if backend == "torch":
+        pytest.skip("the fused mixer has only Triton kernels")
+    caster, drafted = Caster(dtype, DEVICE), []
+
+    def cast(gradient):
+        rows = gradient.flatten(0, 1)
+        drafted.append(caster._drafted.columns if rows.is_set_to(caster._drafted.source) else 0)
+        got = caster(rows, transpose=len(drafted) == 3, backend=backend)
+        want = Caster(dtype, DEVICE)(rows, backend=backend)
+        assert all(a is None or torch.equal(a.float(), b.float()) for a, b in zip(got, want))  # noqa: B905
+
+    inputs = mix_inputs(HALF, T=20, padding=-WIDTHS.projected_dim % 16)
+    projected = inputs.pop("projected").requires_grad_()
+    for size in 1, 1, 1, 100:  # a wrong guess, two right ones, and a wrong one again
+        y = fused_mix(Consumer.apply(projected, cast), **inputs, gradient_caster=caster)
+        y.backward(y.detach().flip(1) * size)
+    assert len(drafted) == 4 and min(drafted) >= WIDTHS.inner
+
+
+@pytest.mark.slow
+def test_the_mixer_writes_fp8_alone_and_cannot_overflow(backend, dtype):
+    if (backend, dtype) != ("triton", E4M3):
+        pytest.skip("the fused mixer has only Triton kernels, and its result is in e4m3")
+    inputs, caster = mix_inputs(HALF, T=20), Caster(dtype, DEVICE)
+    inputs["norm_weight"][3] = 100
+    inputs["projected"][0, 5, : WIDTHS.inner] = 0
+    inputs["projected"][0, 5, 3] = 1000  # z: this channel has its group's whole norm
+    projected = inputs["projected"].requires_grad_()
+    want, stand_in = fused_mix(**inputs), fused_mix(**inputs, caster=caster)
+    assert stand_in.isnan().all() and stand_in.untyped_storage().nbytes() == 2
+    cast = caster(stand_in.flatten(0, 1))
+    assert torch.equal(cast.transposed[:, :20].float().T, cast.values.float())
+    assert want[0, 5, 3].abs() > 99 * (WIDTHS.inner / WIDTHS.groups) ** 0.5
+    assert 448 / 2 < cast.values.float().abs().max() <= 448
+    error = (cast.values.float() * cast.scale_inv - want[0]).abs()
+    if DEVICE == "cpu":  # the interpreter rounds some values wrongly
+        assert (error / want[0].abs()).nanmedian() < 0.05
+    else:
+        assert (error <= want[0].abs() / 15 + cast.scale_inv / 2**10).all()
+
+    dy = randn(*want.shape, dtype=HALF)
+    got, expected = (torch.autograd.grad(y, projected, dy)[0].float() for y in (stand_in, want))
+    assert (got - expected).norm() < 2e-2 * expected.norm()
+    assert not fused_mix(**inputs, caster=caster, recompute=True).isnan().any()
 
 
 def test_zeros_stay_zeros(backend, dtype):

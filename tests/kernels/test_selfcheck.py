@@ -40,12 +40,14 @@ def test_a_wrong_fp8_copy_is_caught(monkeypatch):
     from mamba2_megatron.kernels.fp8 import stages
 
     check_fp8([144], DEVICE)
-    right = stages.quantise_pass
+    right = stages.finish_cast
 
-    def wrong(x, guess, record, values, transposed, *rest):
-        right(x, guess, record, values, transposed, *rest)
+    def wrong(x, draft, transposed, *rest):
+        right(x, draft, transposed, *rest)
         transposed.view(torch.uint8)[1::4] = 0
 
-    monkeypatch.setattr(stages, "quantise_pass", wrong)
+    monkeypatch.setattr(stages, "finish_cast", wrong)
     with pytest.raises(UserError, match="FP8 is wrong on this machine: rows of 144"):
         check_fp8([144], DEVICE)
+    with pytest.raises(UserError, match="FP8 is wrong on this machine: a weight's gradient"):
+        check_fp8([], DEVICE)

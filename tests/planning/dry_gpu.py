@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from mamba2_megatron.kernels.fp8 import weight_gradient
 from mamba2_megatron.model import attend
 from mamba2_megatron.optim.optimizer import Optimizer
 from mamba2_megatron.parallel.mesh import Mesh
@@ -88,7 +89,14 @@ def _flash_backward(dy, q, k, v, *_, **__):
 
 @contextmanager
 def dry_gpu():
+    add_product = weight_gradient.add_product_pass
+
+    def count_and_add_product(total, wide, *others):
+        watcher.matmul_flops += 2 * len(wide) * total.numel()
+        add_product(total, wide, *others)
+
     with (
+        mock.patch.object(weight_gradient, "add_product_pass", count_and_add_product),
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch("torch.cuda.set_device"),
         mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),

@@ -1,7 +1,7 @@
 """Quantising in Triton: a draft with a guessed scale, then a pass that settles it.
 
 A draft is (values, guess, record). The record gets the largest magnitude and the scale that was
-tried. Another kernel may write the draft of its own output, which leaves only the transpose to do.
+tried. Another kernel may write the draft of its own output, which spares reading that again.
 """
 
 import torch
@@ -16,40 +16,38 @@ TILE, MOST_PROGRAMS = 128, 1024
 BLOCK = 2048
 
 
-def quantise_pass(
-    x: Tensor,
-    guess: Tensor,
-    record: Tensor | None,
-    values: Tensor,
-    transposed: Tensor,
-    scale_inv: Tensor,
-    octaves: int,
-) -> None:
-    """Given a `record`, `values` is a draft already."""
-    if x.element_size() != 2:  # Triton 3.6 miscompiles the transposed copy of fp32 on Hopper
-        raise ValueError(f"quantise: the Triton backend takes 16-bit floats, not {x.dtype}")
-    draft = [values, guess, guess.new_zeros(2) if record is None else record]
-    finish_cast(x, draft, transposed, scale_inv, octaves, record is not None)
+def _programs(rows: int, columns: int) -> int:
+    return min(MOST_PROGRAMS, ceil_div(rows, TILE) * ceil_div(columns, TILE))
 
 
 @launcher("draft", "transposed", "scale_inv")
 def finish_cast(
     x: Tensor,
     draft: list[Tensor],
-    transposed: Tensor,
+    transposed: Tensor | None,
     scale_inv: Tensor,
     octaves: int,
-    drafted: bool,
+    drafted: int,
 ) -> Launches:
-    (M, K), padded_M, pointers = x.shape, transposed.shape[1], tuple(draft)
-    programs = min(MOST_PROGRAMS, ceil_div(M, TILE) * ceil_div(K, TILE))
-    if not drafted:
-        yield Launch(_draft, programs, x, pointers, transposed, M, padded_M, K, TILE, num_warps=8)
-    limit = torch.finfo(transposed.dtype).max
+    """Other kernels have written the draft's first `drafted` columns."""
+    (M, K), pointers = x.shape, tuple(draft)
+    padded_M = 0 if transposed is None else transposed.shape[1]
+    if drafted < K:
+        yield Launch(
+            _draft, _programs(M, K - drafted), x, pointers, None if drafted else transposed, M,
+            padded_M, drafted, K, TILE, num_warps=8,
+        )  # fmt: skip
     yield Launch(
-        _settle, programs, x, pointers, transposed, scale_inv, M, padded_M, K, limit, octaves,
-        drafted, TILE, num_warps=8,
+        _settle, _programs(M, K), x, pointers, transposed, scale_inv, M, padded_M, K,
+        torch.finfo(draft[0].dtype).max, octaves, drafted > 0 and transposed is not None, TILE,
+        num_warps=8,
     )  # fmt: skip
+
+
+@launcher("transposed")
+def transpose_pass(values: Tensor, transposed: Tensor) -> Launches:
+    (M, K), padded_M = values.shape, transposed.shape[1]
+    yield Launch(_transpose, _programs(M, K), values, transposed, M, padded_M, K, TILE, num_warps=8)
 
 
 @launcher("total")
@@ -75,6 +73,15 @@ def report_largest(draft: Pointers, largest: Float) -> None:
 
 
 @triton.jit
+def scale_for(largest: Float, LIMIT: tl.constexpr, OCTAVES: tl.constexpr) -> Float:
+    """The greatest power of 2 ** OCTAVES that takes `largest` no further than `LIMIT`."""
+    room = tl.div_rn(tl.full((), LIMIT, tl.float32), tl.maximum(largest, 1e-30))
+    # The exponent field is offset by 127. It is zero for no room, which makes every value NaN.
+    exponent = tl.maximum((((room.to(tl.int32, bitcast=True) >> 23) + 1) & -OCTAVES) - 1, 0)
+    return (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _tile(tile: Int, K: tl.constexpr, TILE: tl.constexpr) -> tuple[Block, Block]:
     m = tl.cast(tile // tl.cdiv(K, TILE), tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     k = tl.cast(tile % tl.cdiv(K, TILE), tl.int64) * TILE + tl.arange(0, TILE)[None, :]
@@ -84,27 +91,41 @@ def _tile(tile: Int, K: tl.constexpr, TILE: tl.constexpr) -> tuple[Block, Block]
 @triton.jit
 def _write(
     X: Pointer, Values: Pointer, Transposed: Pointer, scale: Float, M: Int, padded_M: Int,
-    K: tl.constexpr, TILE: tl.constexpr,
+    FIRST: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Cast this program's tiles, and return their largest magnitude."""
+    """Cast this program's tiles of the columns from `FIRST`, and return their largest magnitude."""
     largest = tl.zeros((TILE,), tl.float32)
-    for tile in range(tl.program_id(0), tl.cdiv(M, TILE) * tl.cdiv(K, TILE), tl.num_programs(0)):
-        m, k = _tile(tile, K, TILE)
+    tiles = tl.cdiv(M, TILE) * tl.cdiv(K - FIRST, TILE)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        m, k = _tile(tile, K - FIRST, TILE)
+        k += FIRST
         x = tl.load(X + m * K + k, (m < M) & (k < K), 0.0).to(tl.float32)
         largest = tl.maximum(largest, tl.max(tl.abs(x), 1))
         x = (x * scale).to(Values.dtype.element_ty)
         tl.store(Values + m * K + k, x, (m < M) & (k < K))
-        tl.store(Transposed + k * padded_M + m, x, (m < padded_M) & (k < K))
+        if Transposed is not None:
+            tl.store(Transposed + k * padded_M + m, x, (m < padded_M) & (k < K))
     return tl.max(largest)
 
 
 @triton.jit(do_not_specialize=["M"])
 def _draft(
-    X: Pointer, draft: Pointers, Transposed: Pointer, M: Int, padded_M: Int, K: tl.constexpr,
-    TILE: tl.constexpr,
+    X: Pointer, draft: Pointers, Transposed: Pointer, M: Int, padded_M: Int, FIRST: tl.constexpr,
+    K: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     Values, Guess, _ = draft
-    report_largest(draft, _write(X, Values, Transposed, tl.load(Guess), M, padded_M, K, TILE))
+    largest = _write(X, Values, Transposed, tl.load(Guess), M, padded_M, FIRST, K, TILE)
+    report_largest(draft, largest)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _transpose(
+    Values: Pointer, Transposed: Pointer, M: Int, padded_M: Int, K: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    for tile in range(tl.program_id(0), tl.cdiv(M, TILE) * tl.cdiv(K, TILE), tl.num_programs(0)):
+        m, k = _tile(tile, K, TILE)
+        values = tl.load(Values + m * K + k, (m < M) & (k < K), 0.0)
+        tl.store(Transposed + k * padded_M + m, values, (m < padded_M) & (k < K))
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -114,18 +135,11 @@ def _settle(
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     Values, Guess, Record = draft
-    room = tl.div_rn(tl.full((), LIMIT, tl.float32), tl.maximum(tl.load(Record), 1e-30))
-    # The exponent field is offset by 127. It is zero for no room, which makes every value NaN.
-    exponent = tl.maximum((((room.to(tl.int32, bitcast=True) >> 23) + 1) & -OCTAVES) - 1, 0)
-    scale = (exponent << 23).to(tl.float32, bitcast=True)
+    scale = scale_for(tl.load(Record), LIMIT, OCTAVES)
     if scale != tl.load(Record + 1):
-        _write(X, Values, Transposed, scale, M, padded_M, K, TILE)
+        _write(X, Values, Transposed, scale, M, padded_M, 0, K, TILE)
     elif TRANSPOSE:
-        tiles = tl.cdiv(M, TILE) * tl.cdiv(K, TILE)
-        for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-            m, k = _tile(tile, K, TILE)
-            values = tl.load(Values + m * K + k, (m < M) & (k < K), 0.0)
-            tl.store(Transposed + k * padded_M + m, values, (m < padded_M) & (k < K))
+        _transpose(Values, Transposed, M, padded_M, K, TILE)
     if tl.program_id(0) == 0:
         tl.store(Guess, scale)
         tl.store(ScaleInv, tl.div_rn(tl.full((), 1.0, tl.float32), scale))

@@ -34,10 +34,13 @@ def fused_mix(
     seq_idx: Tensor | None = None,
     recompute: bool = False,
     caster: Caster | None = None,
+    gradient_caster: Caster | None = None,
 ) -> Tensor:
     """(b, T, z x B C dt, then any padding) -> (b, T, H P), for sequences that start from nothing.
 
-    `taps` is the convolution's weight, (H P + 2 G N, 1, W).
+    `taps` is the convolution's weight, (H P + 2 G N, 1, W). Under FP8, `caster` is that of the
+    result, and `gradient_caster` that of the gradient of `projected`. Only `caster` can then read
+    the result, unless `recompute` says that the backward pass will cast it again.
     """
     from mamba2_megatron.kernels.mixer.autograd import Mix
 
@@ -58,4 +61,7 @@ def fused_mix(
     settings = *widths, float(norm_eps), float(dt_limit[0]), float(dt_limit[1])
     keep_states = torch.is_grad_enabled() and not recompute
     weights = taps, conv_bias, dt_bias, A_log, D.float(), norm_weight
-    return Mix.apply(projected, *weights, seq_idx, settings, keep_states, caster)
+    fp8_alone = caster is not None and not recompute
+    return Mix.apply(
+        projected, *weights, seq_idx, settings, keep_states, fp8_alone, caster, gradient_caster
+    )

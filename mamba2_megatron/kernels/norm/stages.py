@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer, Pointers
-from mamba2_megatron.kernels.fp8.stages import report_largest, write_draft
+from mamba2_megatron.kernels.fp8.stages import report_largest, scale_for, write_draft
 from mamba2_megatron.kernels.launch import (
     FULL_GRID,
     MULTIPROCESSORS,
@@ -29,6 +29,7 @@ from mamba2_megatron.kernels.sums import sum_shares
 
 WIDEST_GROUP = 32768
 TINY = tl.constexpr(2.0**-40)
+FP8_RUN = tl.constexpr(8)  # the values in 16 bytes of bf16
 
 
 def _tile(width: int) -> tuple[int, int, int]:
@@ -62,7 +63,7 @@ def _backward_programs(rows: int, width: int, groups: int) -> int:
     return min(rows, max(1, (MULTIPROCESSORS if one_is_enough else FULL_GRID) // groups))
 
 
-@launcher("y", "total", "squares", "draft")
+@launcher("y", "total", "squares", "draft", "scale_inv")
 def norm_forward(
     x: Tensor,
     z: Tensor | None,
@@ -74,17 +75,22 @@ def norm_forward(
     draft: list[Tensor],
     groups: int,
     eps: float | None,
+    scale_inv: Tensor | None = None,
 ) -> Launches:
     """`total` gets `x + update`, `squares` each group's sum of squares, and `draft` y in FP8.
 
-    No `eps` means no division.
+    No `eps` means no division. With a `scale_inv` to fill, y itself is in FP8.
     """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
+    if scale_inv is not None:
+        assert weight is not None and eps is not None  # or there is no bound
+        limit, block = torch.finfo(y.dtype).max, power_of_two(len(weight))
+        yield Launch(_fp8_scale, 1, weight, scale_inv, len(weight), width**0.5, limit, block)
     yield Launch(
         _forward, ceil_div(rows, tile_rows) * groups,
         *strided(x), *strided(z), *strided(update), weight, y, total, squares,
-        tuple(draft) or None, rows, eps, groups, width, tile_rows, columns,
+        tuple(draft) or None, scale_inv, rows, eps, groups, width, tile_rows, columns,
         num_warps=min(warps, max(8, columns // 1024)),
     )  # fmt: skip
 
@@ -109,7 +115,7 @@ def norm_backward(
 ) -> Launches:
     """`x` is the forward pass's `y` if `from_output`, or else its `x` or `total`.
 
-    `draft` gets `d_update` in FP8.
+    `draft` gets `d_update` or `dz` in FP8, with the same strides.
     """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
@@ -137,17 +143,46 @@ def _nonzero(value: Block) -> Block:
     return tl.where(tl.abs(value) < TINY, TINY, value)
 
 
+@triton.jit
+def _offsets(row: Block, STRIDE: tl.constexpr, channel: Block, FP8: tl.constexpr) -> Block:
+    """A thread stores the run of values that it loaded. For longer ones, threads would trade."""
+    at = row * STRIDE + channel
+    if FP8:
+        at = tl.max_contiguous(at, (1, FP8_RUN))
+    return at
+
+
+@triton.jit
+def _draft_runs(draft: Pointers, at: Block, value: Block, mask: Block) -> Block:
+    """Returns the largest magnitude of each run."""
+    RUN: tl.constexpr = min(FP8_RUN, at.shape[1])
+    magnitudes = write_draft(draft, at, value, mask)
+    return tl.max(magnitudes.reshape(at.shape[0], at.shape[1] // RUN, RUN), 2)
+
+
+@triton.jit
+def _fp8_scale(
+    Weight: Pointer, ScaleInv: Pointer, D: tl.constexpr, ROOT_WIDTH: tl.constexpr,
+    LIMIT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A normalised value is at most the root of its group's width, so nothing can overflow."""
+    channel = tl.arange(0, BLOCK)
+    weight = _nonzero(tl.load(Weight + channel, channel < D, 0.0).to(tl.float32))
+    scale = scale_for(tl.max(tl.abs(weight)) * ROOT_WIDTH, LIMIT, 1)
+    tl.store(ScaleInv, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
     X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Update: Pointer,
     UPDATE_STRIDE: tl.constexpr, Weight: Pointer, Y: Pointer, Total: Pointer, Squares: Pointer,
-    draft: Pointers, rows: Int, eps: Float, GROUPS: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    draft: Pointers, ScaleInv: Pointer, rows: Int, eps: Float, GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     group, column = tl.program_id(0) % GROUPS, tl.arange(0, COLUMNS)[None, :]
     row = (tl.program_id(0) // GROUPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel, mask = group * WIDTH + column, (row < rows) & (column < WIDTH)
-    at = row * (GROUPS * WIDTH) + channel
+    at = _offsets(row, GROUPS * WIDTH, channel, draft is not None or ScaleInv is not None)
 
     value = _load(X, X_STRIDE, row, channel, mask)
     if Z is not None:
@@ -164,10 +199,12 @@ def _forward(
         value *= tl.rsqrt(squares / WIDTH + eps)
     if Weight is not None:
         value *= _nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
+    if ScaleInv is not None:
+        value *= tl.div_rn(tl.full((), 1.0, tl.float32), tl.load(ScaleInv))
     value = value.to(Y.dtype.element_ty)
     tl.store(Y + at, value, mask)
     if draft is not None:
-        report_largest(draft, tl.max(write_draft(draft, at, value, mask)))
+        report_largest(draft, tl.max(_draft_runs(draft, at, value, mask)))
 
 
 @triton.jit(do_not_specialize=["rows", "programs"])
@@ -185,11 +222,13 @@ def _backward(
     if Weight is not None:
         weight = _nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
     inverse_weight = 1 / weight
-    d_weight, largest = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    FP8: tl.constexpr = draft is not None
+    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    largest = tl.zeros((ROWS, max(1, COLUMNS // FP8_RUN)), tl.float32)
 
     for first in tl.range(program * ROWS, rows, programs * ROWS, num_stages=STAGES):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        mask, at = (row < rows) & (column < WIDTH), row * (GROUPS * WIDTH) + channel
+        mask, at = (row < rows) & (column < WIDTH), _offsets(row, GROUPS * WIDTH, channel, FP8)
         x, dy = _load(X, X_STRIDE, row, channel, mask), _load(Dy, DY_STRIDE, row, channel, mask)
         scale = 1.0
         if eps is not None:
@@ -213,7 +252,11 @@ def _backward(
 
         dx = d_value * scale
         if Z is not None:
-            tl.store(Dz + row * DZ_STRIDE + channel, d_value * by_z, mask)
+            dz = (d_value * by_z).to(Dz.dtype.element_ty)
+            in_dz = _offsets(row, DZ_STRIDE, channel, FP8)
+            tl.store(Dz + in_dz, dz, mask)
+            if draft is not None:
+                largest = tl.maximum(largest, _draft_runs(draft, in_dz, dz, mask))
             dx *= z * s
         if DTotal is not None:
             dx += _load(DTotal, D_TOTAL_STRIDE, row, channel, mask)
@@ -222,7 +265,7 @@ def _backward(
             d_update = dx.to(DUpdate.dtype.element_ty)
             tl.store(DUpdate + at, d_update, mask)
             if draft is not None:
-                largest = tl.maximum(largest, write_draft(draft, at, d_update, mask))
+                largest = tl.maximum(largest, _draft_runs(draft, at, d_update, mask))
 
     if Weight is not None:
         share = tl.sum(d_weight, 0, keep_dims=True)

@@ -38,7 +38,12 @@ from mamba2_megatron.model.past import CachedPast, Past
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
 from mamba2_megatron.parallel.documents import PackedDocuments
-from mamba2_megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear, input_caster_of
+from mamba2_megatron.parallel.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    input_caster_of,
+    output_gradient_caster_of,
+)
 from mamba2_megatron.parallel.param_spec import ROW_ALIGNMENT
 
 logger = logging.getLogger(__name__)
@@ -143,6 +148,7 @@ class Mamba2(Mixer):
             shares_group=self.shares_group,
             recompute=self.recompute,
             caster=input_caster_of(self.out_proj),
+            gradient_caster=output_gradient_caster_of(self.in_proj),
         )
         if squares is None:
             return self.out_proj(y)
@@ -300,6 +306,7 @@ class Mamba2Kind(SsdKind):
         scratch += min((2 if shape.cp == 1 else 3) * x, 2**24)
         if one_node:
             scratch += 2 * x  # it holds the norm's output and its gradient until it ends
+            scratch += shape.fp8 * projected // shape.itemsize  # that gradient's draft in FP8
         if selective:
             scratch += states + 5 * plane
             saved += FP32 * one_state * (shape.cp > 1)  # the state that came from the rank before
