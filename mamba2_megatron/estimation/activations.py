@@ -29,7 +29,8 @@ def _block(work: Workload, kind: str) -> Activations:
     # Forward, the old residual and update outlive the new. Backward, the residual's gradient waits.
     scratch = max(2 * (residual + normalised), residual + mixer.scratch)
     if work.is_fp8(kind) and weights.matrices:
-        # The projection's gradient is cast and transposed, and the weight's is in bf16.
+        # The projection's gradient is cast. Except on Hopper, it is also transposed, and the
+        # weight's is in bf16.
         projected = work.itemsize * work.tokens * weights.matrices[0][0]
         scratch = max(scratch, residual + projected + 2 * weights.linears)
     if work.layout.tp > 1 and work.layout.tp_overlap:  # out_proj's weight gradient comes last
@@ -48,6 +49,8 @@ def _head(work: Workload) -> Activations:
     [(vocabulary, width)] = work.weights[HEAD].matrices
     hidden = work.itemsize * work.tokens * width
     logits = work.itemsize * min(work.tokens, CHUNK_TOKENS) * vocabulary
+    if work.fp8:  # their gradient, and the weight transposed
+        logits += (min(work.tokens, CHUNK_TOKENS) + width) * vocabulary
     normalised = work.itemsize * work.residual
     residuals = 2 * FP32 * work.residual + normalised  # the last layer's two outputs, and their sum
     # The hidden state's gradient is found with the loss, and saved.

@@ -67,6 +67,7 @@ class Cluster:
 # Fitted on an H100: the shares of the data sheet's rates that the kernels reach.
 MATMUL_EFFICIENCY = 0.73
 FP8_MATMUL_EFFICIENCY = 0.70  # of twice the bf16 rate
+FP8_WEIGHT_GRADIENT_SPEED = 0.8  # of the other two matmuls: it also transposes, and adds in fp32
 MEMORY_EFFICIENCY = 0.80
 KERNEL_SECONDS = 5e-6  # to fill and drain the card, whatever the kernel's size
 # Fitted with emulated links: the share of a hidden transfer's time that the kernels beside it lose,

@@ -24,6 +24,7 @@ def only_matmuls_take_time(monkeypatch):
     monkeypatch.setattr(hardware, "KERNEL_SECONDS", 0)
     monkeypatch.setattr(hardware, "MATMUL_EFFICIENCY", 1)
     monkeypatch.setattr(hardware, "FP8_MATMUL_EFFICIENCY", 0.5)
+    monkeypatch.setattr(hardware, "FP8_WEIGHT_GRADIENT_SPEED", 1)
     monkeypatch.setattr(attention, "EFFICIENCY", math.inf)
     return Cluster(replace(CARDS["h100"], tflops=1e-12, memory_gbps=math.inf))
 
