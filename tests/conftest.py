@@ -1,6 +1,12 @@
 import os
 
 import pytest
+
+# Workers share the cores, and a thread that spins while it waits for another would waste them.
+# torch and numpy read this as they are imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import torch
 
 # Triton reads this when a kernel is defined, so it must precede every import of one.
