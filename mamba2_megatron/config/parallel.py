@@ -22,6 +22,7 @@ ENGINES = {
 # With fewer chunks, some collectives have no matmul beside them. With more, all are slower.
 CHUNKS = 4
 SMALLEST_CHUNK = 16 * 2**20  # bytes. Smaller ones cost more in launches than they hide
+SMALLEST_OVERLAPPED = 32 * 2**20  # likewise, for the backward pass, which needs no chunks
 
 
 class Axis(NamedTuple):
@@ -59,9 +60,14 @@ class ParallelConfig:
         """The ZeRO stage in effect, if the engine is DeepSpeed."""
         return self.zero_stage or 2
 
+    def overlaps(self, activation_bytes: int) -> bool:
+        """Whether tp's collectives run beside matmuls, given one micro-batch's activations."""
+        is_large = activation_bytes >= SMALLEST_OVERLAPPED
+        return self.tp > 1 and self.tp_overlap and (is_large or self.tp_chunks is not None)
+
     def chunks(self, activation_bytes: int) -> int:
         """How many collectives share the sending of one micro-batch's activations (b, T, d)."""
-        if self.tp == 1 or not self.tp_overlap:
+        if not self.overlaps(activation_bytes):
             return 1
         return self.tp_chunks or (CHUNKS if activation_bytes >= CHUNKS * SMALLEST_CHUNK else 1)
 

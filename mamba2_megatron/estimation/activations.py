@@ -33,7 +33,7 @@ def _block(work: Workload, kind: str) -> Activations:
         # weight's is in bf16.
         projected = work.itemsize * work.tokens * weights.matrices[0][0]
         scratch = max(scratch, residual + projected + 2 * weights.linears)
-    if work.layout.tp > 1 and work.layout.tp_overlap:  # out_proj's weight gradient comes last
+    if work.tp_overlaps:  # out_proj's weight gradient comes last
         scratch += work.itemsize * work.tokens * work.model.d_model
     if work.recompute == "full":
         return Activations(residual, saved + scratch)

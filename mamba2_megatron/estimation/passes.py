@@ -111,7 +111,7 @@ def _hidden_of_ep(work: Workload, transfers: list[Transfer], flops: float) -> Co
 
 def _hiding_matmuls(work: Workload, kind: str) -> float:
     """The seconds of one pass through a layer's linear layers, if tp's transfers overlap them."""
-    if kind in ENDS or work.layout.tp == 1 or not work.layout.tp_overlap:
+    if kind in ENDS or not work.tp_overlaps:
         return 0
     if work.weights[kind].experts:  # whose layer waits for its own collectives
         return 0

@@ -111,6 +111,7 @@ class Workload:
         )
         self.tokens = self.shape.tokens  # in a micro-batch, inside a layer
         self.residual = self.shape.residual  # elements
+        self.tp_overlaps = layout.overlaps(self.shape.column * model.d_model)
         self.tp_chunks = layout.chunks(self.shape.column * model.d_model)
 
         self.without_cost: list[str] = []  # the letters of the kinds whose cost is a guess

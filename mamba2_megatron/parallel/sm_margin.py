@@ -15,15 +15,20 @@ from mamba2_megatron.errors import UserError
 from mamba2_megatron.torch_internals import set_sm_carveout
 
 NVLINK_SMS = 24  # that NCCL takes within a node of H100s
+# The margin makes a matmul a quarter slower. In a layer of more features on a rank than this, that
+# is more than its collectives take. Chunks let less of a wide matmul run beside them.
+MOST_FEATURES = 12_000
+MOST_FEATURES_IN_CHUNKS = 18_000
 
 
-def sm_margin_on(device: torch.device, asked: int | None) -> int:
+def sm_margin_on(device: torch.device, asked: int | None, features: float, chunks: int) -> int:
     """`parallel.tp_sm_margin`. By default, no more than a fifth of a small card."""
     if device.type != "cuda":
         return 0
     sms = _sms(device)
     if asked is None:
-        return min(NVLINK_SMS, sms // 10 * 2)
+        pays = features <= (MOST_FEATURES if chunks == 1 else MOST_FEATURES_IN_CHUNKS)
+        return min(NVLINK_SMS, sms // 10 * 2) if pays else 0
     if asked > sms // 2:
         raise UserError(
             f"parallel.tp_sm_margin is {asked}, and this GPU has {sms} multiprocessors. "

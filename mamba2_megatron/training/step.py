@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from statistics import fmean
 from typing import Self
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.model.language_model import LanguageModel
-from mamba2_megatron.model.size import stage_layers
+from mamba2_megatron.model.size import layer_flops, stage_layers
 from mamba2_megatron.parallel.backlog import Backlog
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.context import ContextParallel
@@ -21,7 +22,7 @@ from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 from mamba2_megatron.parallel.pipeline import Pipeline
 from mamba2_megatron.parallel.sm_margin import sm_margin_on
 from mamba2_megatron.parallel.tensor import TensorParallel
-from mamba2_megatron.parallel.transfer import connect
+from mamba2_megatron.parallel.transfer import RunEagerly, connect
 from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend
 from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
 from mamba2_megatron.training.replay import Replayer
@@ -79,17 +80,9 @@ class TrainStep:
         self.cp = ContextParallel(None if mesh.cp is None else mesh.cp.get_group(), run_eagerly)
         if self.cp.group is not None:
             connect(self.cp.group, device)
-        tp = TensorParallel()
-        if mesh.tp is not None:
-            activations = micro_batch * (seq_len // self.cp.size) * config.d_model
-            tp = TensorParallel(
-                mesh.tp.get_group(),
-                mesh.config.sp,
-                run_eagerly,
-                chunks=mesh.config.chunks(activations * DTYPES[precision].itemsize),
-                sm_margin=sm_margin_on(device, mesh.config.tp_sm_margin),
-                backlog=Backlog(enabled=mesh.config.tp_overlap),
-            )
+        tokens = micro_batch * (seq_len // self.cp.size)
+        activation_bytes = tokens * config.d_model * DTYPES[precision].itemsize
+        tp = _tensor_parallel(config, mesh, device, activation_bytes, run_eagerly)
         ep = None
         if mesh.ep is not None:
             ep = ExpertParallel(mesh.ep.get_group(), run_eagerly, recomputes=recompute == "full")
@@ -212,3 +205,21 @@ class TrainStep:
         if self.mesh.world_size > 1:
             dist.all_reduce(total)
         return total / self.mesh.config.tp
+
+
+def _tensor_parallel(
+    config: ModelConfig,
+    mesh: Mesh,
+    device: torch.device,
+    activation_bytes: int,
+    run_eagerly: RunEagerly,
+) -> TensorParallel:
+    if mesh.tp is None:
+        return TensorParallel()
+    layout = mesh.config
+    chunks = layout.chunks(activation_bytes)
+    # About those of in_proj and out_proj together, on this rank, in the average layer.
+    features = fmean(layer_flops(config, seq_len=1)[:-1]) / (6 * config.d_model * layout.tp)
+    margin = sm_margin_on(device, layout.tp_sm_margin, features, chunks)
+    backlog = Backlog(enabled=layout.overlaps(activation_bytes))
+    return TensorParallel(mesh.tp.get_group(), layout.sp, run_eagerly, chunks, margin, backlog)

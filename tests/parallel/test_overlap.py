@@ -43,6 +43,7 @@ def check(ranks, run, job=train_with_delays):
     [
         f"{CHUNKED} micro_batch=1",
         "tp=2 tp_chunks=3",
+        "tp=2 sp=1 tp_chunks=1 dp=2 keep_gathered=0 recompute=full",
         "tp=2 sp=1 tp_chunks=2 recompute=selective",
         "tp=2 sp=1 tp_chunks=7 seq_len=6",  # more than there are tokens in a share
         f"{CHUNKED} dp=2 keep_gathered=0 seq_len=30",  # uneven chunks, which straddle rows
@@ -161,7 +162,7 @@ def timeline(pattern, layout):
         (f"{CHUNKED} wide=1", 0),
         (f"{CHUNKED} wide=999", 0),
         (f"{CHUNKED} recompute=full", 1),  # the recomputation's first chunk
-        ("tp=2 sp=1", 2),  # too small for chunks, so the forward pass's
+        ("tp=2 sp=1 tp_chunks=1", 2),  # the forward pass's
         ("tp=2 tp_chunks=4", 1),  # the last chunk's
     ],
 )
@@ -184,15 +185,19 @@ def test_only_large_micro_batches_are_cut_into_chunks():
     two_rows_of_hybrid_8b = 2 * 4096 * 4096 * 2
     assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b) == 4
     assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b // 2) == 1
+    assert ParallelConfig(tp=4).overlaps(two_rows_of_hybrid_8b // 2)
+    assert not ParallelConfig(tp=4).overlaps(two_rows_of_hybrid_8b // 4)
     assert ParallelConfig(tp=4, tp_overlap=False).chunks(two_rows_of_hybrid_8b) == 1
 
 
-def test_the_sm_margin_suits_the_card():
-    def margin(sms, asked=None):
+def test_the_sm_margin_suits_the_card_and_the_layers():
+    def margin(sms, asked=None, features=8192, chunks=4):
         with mock.patch.object(sm_margin, "_sms", return_value=sms):
-            return sm_margin.sm_margin_on(torch.device("cuda"), asked)
+            return sm_margin.sm_margin_on(torch.device("cuda"), asked, features, chunks)
 
     assert [margin(132), margin(58), margin(132, 0), margin(132, 32)] == [24, 10, 0, 32]
+    assert margin(132, features=16384) == margin(132, 24, features=32768) == 24
+    assert margin(132, features=16384, chunks=1) == margin(132, features=32768) == 0
     with pytest.raises(UserError, match=r"tp_sm_margin is 132.* 66 or less"):
         margin(132, 132)
 
