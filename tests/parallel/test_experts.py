@@ -36,6 +36,7 @@ CASES = [
     ("shared", "dp=2 tp=2 sp=1 tp_chunks=3"),
     ("latent", "dp=2 ep=2 tp=2 sp=1 recompute=full"),
     ("latent", "dp=4 ep=2 shard_within=2 recompute=selective"),
+    ("bare", "cp=2 ep=2 recompute=full"),
     ("bare", "dp=4 ep=4 micro_batch=1"),
     ("bare", "dp=6 ep=2 global_batch=12 keep_gathered=0"),  # one shard in three has no expert
 ]
