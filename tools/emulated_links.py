@@ -212,6 +212,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         sys.exit("This check needs a GPU.")
     emulated = EmulatedLinks(Cluster())
+    measure(emulated, Collective.ALL_GATHER, 2, links.MIB)  # the first also makes the streams
     errors, passed = [], True
     for (collective, by_ranks), ranks in product(links.MICROSECONDS.items(), (2, 4, 8)):
         times = [1e6 * measure(emulated, collective, ranks, size) for size in links.SIZES]

@@ -11,6 +11,9 @@ from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32
 from mamba2_megatron.parallel.pipeline_schedule import Tick, receive_slots, schedule
 
+# Fitted on an H100: under tp, the allocator holds this many idle tensors of the shape (b, T, d).
+TP_IDLE_ACTIVATIONS = 14
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -89,12 +92,9 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     # cannot join freed blocks into one as large as an end's gradient.
     fragmented = work.uses_fsdp and work.replays
     slack = hardware.FRAGMENTED_SLACK if fragmented else hardware.ALLOCATOR_SLACK
-    idle = max(int(slack * sum(tensors)), work.replays * peak.buffers)
+    idle = int(slack * sum(tensors))
     idle += max(closing.buffers, _validation(work, by_kind) if work.replays else 0)
-    if fragmented:  # a bucket as it arrived and as FSDP unpacks it, the next, and a reduction
-        largest = max(bucket.size for bucket in chain(*rank.buckets))
-        idle = max(idle, (3 * work.itemsize + FP32) * largest)
-    idle += closing.reduced - peak.reduced
+    idle = max(idle, _left_by_transfers(work, rank)) + closing.reduced - peak.reduced
     axes = work.layout.tp, work.layout.cp, work.layout.pp, work.shards, work.replicas
     # An optimizer that needs whole tensors has one more, across tp and the shards.
     across_both = bool(rank.whole_tensors.transfers) and min(work.layout.tp, work.shards) > 1
@@ -105,6 +105,18 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
         recorded = work.micro_batches if work.layout.pp > 1 else 1
         runtime += hardware.GRAPH_BYTES * recorded * rank.layers.total()
     return Memory(*tensors, idle, runtime)
+
+
+def _left_by_transfers(work: Workload, rank: Rank) -> int:
+    """Idle blocks, which do not shrink with the model's depth as the allocator's slack does."""
+    if not work.replays:
+        return 0
+    idle = 0
+    if work.uses_fsdp:  # a bucket as it arrived and as FSDP unpacks it, the next, and a reduction
+        idle += (3 * work.itemsize + FP32) * max(bucket.size for bucket in chain(*rank.buckets))
+    if work.layout.tp > 1:
+        idle += TP_IDLE_ACTIVATIONS * work.shape.column * work.model.d_model
+    return idle
 
 
 def _moments(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> list[_Moment]:
