@@ -21,7 +21,7 @@ ENGINES = {
 
 # With fewer chunks, some collectives have no matmul beside them. With more, all are slower.
 CHUNKS = 4
-SMALLEST_CHUNK = 16 * 2**20  # bytes. Smaller ones cost more in launches than they hide
+SMALLEST_CHUNK = 20 * 2**20  # bytes. Smaller ones may cost more in launches than they hide
 SMALLEST_OVERLAPPED = 32 * 2**20  # likewise, for the backward pass, which needs no chunks
 
 

@@ -182,12 +182,11 @@ def test_overlap_sends_the_same_bytes_and_can_be_turned_off(layout):
 
 
 def test_only_large_micro_batches_are_cut_into_chunks():
-    two_rows_of_hybrid_8b = 2 * 4096 * 4096 * 2
-    assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b) == 4
-    assert ParallelConfig(tp=4).chunks(two_rows_of_hybrid_8b // 2) == 1
-    assert ParallelConfig(tp=4).overlaps(two_rows_of_hybrid_8b // 2)
-    assert not ParallelConfig(tp=4).overlaps(two_rows_of_hybrid_8b // 4)
-    assert ParallelConfig(tp=4, tp_overlap=False).chunks(two_rows_of_hybrid_8b) == 1
+    row = 4096 * 4096 * 2  # bytes, in hybrid_8b
+    on, off = ParallelConfig(tp=4), ParallelConfig(tp=4, tp_overlap=False)
+    assert [on.chunks(rows * row) for rows in (1, 2, 4)] == [1, 1, 4]
+    assert on.overlaps(row) and not on.overlaps(row // 2)
+    assert off.chunks(4 * row) == 1 and not off.overlaps(4 * row)
 
 
 def test_the_sm_margin_suits_the_card_and_the_layers():

@@ -102,8 +102,8 @@ def test_tensor_collectives_hide_only_behind_matmuls_that_are_long_enough():
     assert waiting("tp_overlap=false") == pytest.approx([each_way] * 2)
     forward, backward = waiting("tp_chunks=1")
     assert forward == pytest.approx(each_way) and 0 < backward < each_way / 2
-    assert 0 < min(waiting("")) <= max(waiting("")) < each_way / 2
-    assert min(waiting("mlp_width=64")) > each_way
+    assert 0 < min(waiting("tp_chunks=4")) <= max(waiting("tp_chunks=4")) < each_way / 2
+    assert min(waiting("tp_chunks=4 mlp_width=64")) > each_way
 
 
 def test_graphs_spare_a_small_micro_batch_the_wait_for_python():
