@@ -17,7 +17,7 @@ MIB = 2**20
 # Microseconds for a whole buffer of each size, among 2, 4 and 8 GPUs of one node. NVIDIA measured
 # them on H100 SXM with NCCL 2.29.2, and publishes them in github.com/ai-dynamo/aiconfigurator.
 SIZES = (512, *(n * MIB for n in (1, 4, 16, 32, 64, 128, 256, 512)))
-MICROSECONDS = {
+MICROSECONDS: dict[Collective, dict[int, tuple[float, ...]]] = {
     Collective.ALL_GATHER: {
         2: (5.3, 11.3, 27.0, 56.0, 92.9, 159, 293, 549, 1039),
         4: (7.1, 13.6, 37.0, 66.2, 109, 195, 350, 661, 1268),
