@@ -9,10 +9,18 @@ from typing import Any
 from mamba2_megatron.errors import TransientError, UserError, is_transient
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")  # OWNER/NAME
+USUAL_FOLDERS = "data", "exports", "runs"  # where the commands and the manual put things
 
 
 class HubUnreachable(UserError):
     """The network or the hub's server failed, which may pass. The name may well be right."""
+
+
+def may_ask_hub(name: str) -> bool:
+    """Of a name that is no file. A mistyped path, such as runs/frist, must stay on this machine."""
+    owner = name.partition("/")[0]
+    is_folder = owner in USUAL_FOLDERS or Path(owner).is_dir()
+    return bool(HUB_NAME.fullmatch(name)) and not is_folder
 
 
 def fetch(name: str, *patterns: str) -> Path:

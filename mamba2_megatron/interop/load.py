@@ -20,7 +20,7 @@ from mamba2_megatron.data.tokenizer import TokenizerRecord
 from mamba2_megatron.data.tokenizer_folder import read_model_settings
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.generation.limits import require_memory
-from mamba2_megatron.hub import HUB_NAME
+from mamba2_megatron.hub import may_ask_hub
 from mamba2_megatron.interop.in_memory import InMemory
 from mamba2_megatron.interop.pretrained import Pretrained, download
 from mamba2_megatron.model.language_model import LanguageModel
@@ -91,9 +91,7 @@ def _open_pretrained(source: str | Path) -> Pretrained:
             f"{source} holds no model. Name a run folder, one of its checkpoints, or a folder "
             "that has a config.json and weights."
         )
-    # A mistyped path such as runs/frist must not be sent to the hub, or answered by it.
-    is_hub_name = isinstance(source, str) and HUB_NAME.fullmatch(source)
-    if not is_hub_name or path.parent.is_dir():
+    if not (isinstance(source, str) and may_ask_hub(source)):
         raise UserError(
             f"{path.absolute()} does not exist. A hub name has the form OWNER/MODEL, where OWNER "
             "is no folder here."

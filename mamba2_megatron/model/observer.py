@@ -57,9 +57,8 @@ class Observer:
             self.seen[name].append((values.numel(), norm, largest))
 
     def record_input(self, linear: Any, inputs: tuple[Tensor, ...]) -> None:
-        """Of a linear layer, if it is in FP8. This is a hook on each that is called as a module."""
-        if linear in self.fp8_linears:
-            self.record(self.fp8_linears[linear], inputs[0])
+        """A hook on each of the `fp8_linears`."""
+        self.record(self.fp8_linears[linear], inputs[0])
 
 
 @contextmanager

@@ -212,6 +212,13 @@ def test_perplexity_counts_from_the_start_token(exported, tmp_path, capsys):
     assert "begin with no start token" in capsys.readouterr().err
 
 
+def test_a_run_that_has_yet_to_start_is_not_asked_of_the_hub(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mamba2_megatron.interop.load.download", pytest.fail)
+    assert main(["eval", "runs/first", "--data", "x"]) == 2
+    assert "runs/first does not exist" in capsys.readouterr().err
+
+
 def test_batches_that_cannot_fit_are_refused():
     with pytest.raises(UserError, match=r"limit is the memory of cpu.*--batch-size or --seq-len"):
         check_logits(config(pattern="M"), 10**6, 10**6, "cpu", torch.float32)

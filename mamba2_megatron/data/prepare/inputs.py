@@ -14,7 +14,7 @@ from mamba2_megatron.data.prepare.folders import FORMAT
 from mamba2_megatron.data.prepare.options import Options
 from mamba2_megatron.data.prepare.report import list_passed_over, say
 from mamba2_megatron.errors import UserError, is_transient
-from mamba2_megatron.hub import HUB_NAME
+from mamba2_megatron.hub import may_ask_hub
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,7 @@ def _expand(name: str, options: Options) -> list[str]:
             for match in matches
             for location in (_folder_files(match, options) if match.is_dir() else [str(match)])
         ]
-    # What looks like a mistyped path is not sent to the hub.
-    if HUB_NAME.fullmatch(name) and not FORMAT.search(name) and not path.parent.exists():
+    if may_ask_hub(name) and not FORMAT.search(name):
         return _hub_split_files(name, options)
     raise UserError(f"{name} does not exist. Give files, folders or a hub data set's owner/name.")
 
