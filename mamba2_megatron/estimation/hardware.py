@@ -89,6 +89,7 @@ ALLOCATOR_SLACK = 0.03  # what torch reserves beyond its tensors' bytes
 FRAGMENTED_SLACK = 0.07  # when FSDP works beside CUDA graphs
 
 # Assumed, not measured.
+HOST_REPLAY_SECONDS = 0.1e-3  # to start a recorded pass
 RUNTIME_BYTES = 1 * GIB  # CUDA's context, its libraries and the kernels' code
 COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers, for each axis
 ZERO_3_LIVE_BYTES = 2 * 10**9  # by default, DeepSpeed keeps up to 1e9 parameters gathered

@@ -65,8 +65,9 @@ def layer_passes(work: Workload, kind: str) -> Passes:
         forward, backward = _sum(ops, hardware.HOST_END_SECONDS[kind])
     else:
         forward, backward = _block(work, kind)
-    if work.replays:  # only the transfers, which cut the graphs, are left to the host
-        forward, backward = Cost(forward.gpu), Cost(backward.gpu)
+    if work.replays:  # the host only starts each pass, and the transfers, which cut the graphs
+        start = hardware.HOST_REPLAY_SECONDS * (kind == HEAD)
+        forward, backward = Cost(forward.gpu, start), Cost(backward.gpu, start)
     transfers, matmuls = layer_transfers(work, kind), _hiding_matmuls(work, kind)
     if work.layout.ep > 1 and kind not in ENDS:
         forward += _hidden_of_ep(work, transfers.forward, work.costs[kind].flops_beside_ep[0])
@@ -76,7 +77,7 @@ def layer_passes(work: Workload, kind: str) -> Passes:
     # next layer take part. Backward, all travel beside the weights' gradients.
     chunks = work.tp_chunks
     others = (chunks - 1) / chunks
-    share = 1 if work.sp and work.recompute != "full" else others
+    share = 1 if work.sp else others
     forward += _overlapped(work, transfers.forward, others * matmuls, share)
     backward += _overlapped(work, transfers.recomputed, others * matmuls, share)
     return Passes(forward, backward + _overlapped(work, transfers.backward, matmuls, 1))

@@ -106,6 +106,14 @@ def test_tensor_collectives_hide_only_behind_matmuls_that_are_long_enough():
     assert min(waiting("tp_chunks=4 mlp_width=64")) > each_way
 
 
+def test_where_python_sets_the_pace_fewer_micro_batches_are_faster():
+    many, one = (
+        Estimate.of(workload(f"dp=2 seq_len=16 micro_batch={size} micro_batches={8 // size}")).time
+        for size in (1, 8)
+    )
+    assert one.launching > 0 and many.total > 1.02 * one.total
+
+
 def test_graphs_spare_a_small_micro_batch_the_wait_for_python():
     small = "micro_batch=1 seq_len=512 micro_batches=32"
     replayed, eager = step_time(small), step_time(f"{small} cuda_graphs=false")
