@@ -45,8 +45,8 @@ class Mamba2(Format):
 
     def llama_cpp_evidence(self, config: ModelConfig) -> str:
         return (
-            "Build b8646 gave the right logits for a tiny model of this class, which b9222 cannot "
-            "load."
+            "Build b8646 gave the right logits for a tiny model of this class. Avoid b9222, which "
+            "fails to load any Mamba2."
         )
 
     def _write(self, config: ModelConfig) -> dict[str, Any]:
