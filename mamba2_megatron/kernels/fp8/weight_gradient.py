@@ -283,9 +283,9 @@ def _multiply(
             c = half * 128 + gl.arange(0, 128, gl.SliceLayout(0, SUMS))[None, :]
             if begin == 0:
                 # An atomic add needs no load. No other program adds here, so the order is fixed.
-                corner = Total + row.to(gl.int64) * R_STRIDE + column.to(gl.int64) * C_STRIDE
                 exists = (r < R - row) & (c < C - column)
-                gl.atomic_add(corner + (r * R_STRIDE + c * C_STRIDE), term, exists, "relaxed")
+                at = (row + r).to(gl.int64) * R_STRIDE + (column + c).to(gl.int64) * C_STRIDE
+                gl.atomic_add(Total + at, term, exists, "relaxed")
             else:
                 own = LaterParts + (piece - work.whole - work.cut) * (ROWS * COLUMNS)
                 gl.store(own + (r * COLUMNS + c if C_STRIDE == 1 else r + c * ROWS), term)
