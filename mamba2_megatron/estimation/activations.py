@@ -49,8 +49,6 @@ def _head(work: Workload) -> Activations:
     [(vocabulary, width)] = work.weights[HEAD].matrices
     hidden = work.itemsize * work.tokens * width
     logits = work.itemsize * min(work.tokens, CHUNK_TOKENS) * vocabulary
-    if work.fp8:  # their gradient, and the weight transposed
-        logits += (min(work.tokens, CHUNK_TOKENS) + width) * vocabulary
     normalised = work.itemsize * work.residual
     residuals = 2 * FP32 * work.residual + normalised  # the last layer's two outputs, and their sum
     # The hidden state's gradient is found with the loss, and saved.

@@ -171,13 +171,8 @@ def _projection(work: Workload, kind: str, outputs: int, inputs: int) -> OpSecon
     cast_input = streaming(work, work.tokens * inputs, kernels=2)
     cast_again = 0 if work.saves_fp8(kind) else streaming(work, 3 * work.tokens * inputs, kernels=3)
     cast_gradient = streaming(work, work.tokens * (2 * outputs + transposing), kernels=4)
-    weight_gradient = _fp8_weight_gradient(work, size, work.tokens)
+    weight_gradient = max(matmul / hardware.FP8_WEIGHT_GRADIENT_SPEED, accumulation)
     return OpSeconds(cast_input + matmul, cast_again + cast_gradient + matmul + weight_gradient)
-
-
-def _fp8_weight_gradient(work: Workload, weights: int, tokens: int) -> float:
-    matmul = _matmul(work, weights, tokens, fp8=True) / hardware.FP8_WEIGHT_GRADIENT_SPEED
-    return max(matmul, streaming(work, 2 * FP32 * weights))
 
 
 def _add_norm(work: Workload) -> OpSeconds:
@@ -195,11 +190,8 @@ def _loss(work: Workload) -> OpSeconds:
     """Its gradients are found in the forward pass."""
     [(vocabulary, width)] = work.weights[HEAD].matrices
     chunks = math.ceil(work.tokens / CHUNK_TOKENS)
-    size, tokens = vocabulary * width, work.tokens // chunks
-    logits = _matmul(work, size, tokens)
-    gradients = 2 * logits
-    if work.fp8:
-        gradients = _matmul(work, size, tokens, fp8=True) + _fp8_weight_gradient(work, size, tokens)
-    readings = 1 if work.layout.tp == 1 else 2  # ranks must first agree on the normaliser
-    moved = (readings * work.itemsize + (1 if work.fp8 else work.itemsize)) * work.tokens
-    return OpSeconds(chunks * (logits + gradients) + streaming(work, moved * vocabulary), 0)
+    matmuls = 3 * chunks * _matmul(work, vocabulary * width, work.tokens // chunks)
+    passes = 2 if work.layout.tp == 1 else 3  # ranks must first agree on the normaliser
+    return OpSeconds(
+        matmuls + streaming(work, passes * work.itemsize * work.tokens * vocabulary), 0
+    )

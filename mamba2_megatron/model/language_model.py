@@ -35,7 +35,6 @@ class LanguageModel(nn.Module):
         config.check()
         self.config = config
         self.tp = compute.tp
-        self._fp8 = compute.fp8
         kinds = config.kinds
         self._unpackable = [
             k.description for k in kinds.values() if not k.supports.packed_documents
@@ -56,7 +55,7 @@ class LanguageModel(nn.Module):
             self.norm_f = AddNorm(config, compute, divisor=config.logits_scaling)
             self.lm_head = None
             if not config.tie_embeddings:
-                self.lm_head = ColumnParallelLinear([head], ComputeConfig(self.tp))
+                self.lm_head = ColumnParallelLinear([head], ComputeConfig(self.tp))  # never FP8
 
         self.param_specs = [
             embedding,
@@ -152,9 +151,9 @@ class LanguageModel(nn.Module):
         z_loss: float = 0.0,
     ) -> TokenLosses:
         """Outside autograd. The LM head's gradient is added to `d_head`, if that is given."""
-        head, vocab_size = self.head_weight, self.config.vocab_size
+        vocab_size = self.config.vocab_size
         return token_losses(
-            head_input, head, targets, weights, vocab_size, self.tp, d_head, z_loss, self._fp8
+            head_input, self.head_weight, targets, weights, vocab_size, self.tp, d_head, z_loss
         )
 
     def aux_loss(self, hidden: Hidden, weights: Tensor) -> Tensor | None:

@@ -13,8 +13,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mamba2_megatron.kernels.cross_entropy import cross_entropy, logsumexp
-from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
-from mamba2_megatron.kernels.fp8.products import add_token_product, adds_in_the_matmul, product
 from mamba2_megatron.parallel.linear import add_product
 from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import all_gather
@@ -66,13 +64,11 @@ def token_losses(
     tp: TensorParallel,
     d_weight: Tensor | None = None,
     z_loss: float = 0.0,
-    fp8: bool = False,
 ) -> TokenLosses:
     """The same outside autograd. Given `d_weight`, this adds the weight's gradient to it.
 
     A chunk's gradients are found while its logits exist. The train step, whose backward pass
-    starts here, thus needs no second gradient of the LM head's size. With `fp8`, the two
-    matmuls that give gradients run in FP8, on a card where that is faster. The logits never do.
+    starts here, thus needs no second gradient of the LM head's size.
     """
     rows = vocab_size // tp.size
     flat = hidden.flatten(0, 1)
@@ -81,15 +77,11 @@ def token_losses(
     d_flat = None if d_weight is None else torch.empty_like(flat)
     wide = torch.promote_types(flat.dtype, torch.float32)
     z_losses = flat.new_empty(len(flat), dtype=wide) if z_loss else None
-    head8 = None
-    if fp8 and d_weight is not None and adds_in_the_matmul(flat.device):
-        head8 = _Fp8Head(weight)
     losses = []
     for start in range(0, len(flat), CHUNK_TOKENS):
         chunk = slice(start, start + CHUNK_TOKENS)
         logits = flat[chunk] @ weight.T
         real = logits[:, :rows]  # padding rows are zero, so their logits are a zero gradient
-        in_fp8 = None if head8 is None else head8.empty_gradient(logits)
         loss = cross_entropy(
             real,
             local_targets[chunk],
@@ -97,16 +89,12 @@ def token_losses(
             gradient_weights=None if d_weight is None else weights[chunk],
             z_loss=z_loss,
             z_losses=None if z_losses is None else z_losses[chunk],
-            in_fp8=in_fp8,
         )
         losses.append(loss)
         if d_flat is not None and d_weight is not None:
-            if head8 is not None and in_fp8 is not None:
-                head8.backward(*in_fp8, flat[chunk], d_flat[chunk], d_weight)
-            else:
-                torch.mm(logits, weight, out=d_flat[chunk])
-                add_product(d_weight, logits.T, flat[chunk])
-        del logits, real, in_fp8  # before the next chunk's are allocated
+            torch.mm(logits, weight, out=d_flat[chunk])
+            add_product(d_weight, logits.T, flat[chunk])
+        del logits, real  # before the next chunk's are allocated
     result = torch.cat(losses).mul_(weights)
     if tp.group is not None:
         tp.communicate(dist.all_reduce, result)
@@ -115,29 +103,6 @@ def token_losses(
         None if z_losses is None else z_losses.mul_(weights).view(targets.shape),
         None if d_flat is None else d_flat.view_as(hidden),
     )
-
-
-class _Fp8Head:
-    """The LM head's backward pass in FP8, for one micro-batch."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = Caster(E4M3, weight.device)(weight).operand(transposed=True)
-        self._hidden_caster = Caster(E4M3, weight.device)
-        self._one = torch.ones((), device=weight.device)
-
-    def empty_gradient(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """For `cross_entropy` to fill: the values, and a factor for each token."""
-        return torch.empty_like(logits, dtype=E5M2), self._one.new_empty(len(logits))
-
-    def backward(
-        self, values: Tensor, factors: Tensor, hidden: Tensor, d_hidden: Tensor, d_weight: Tensor
-    ) -> None:
-        """Fill `d_hidden` and add to `d_weight`. The factors go to the narrow side of each."""
-        d_logits = values, self._one
-        product(d_logits, self._weight, d_hidden.dtype, d_hidden).mul_(factors[:, None])
-        weighted = torch.mul(hidden, factors[:, None], out=torch.empty_like(hidden))
-        weighted8 = self._hidden_caster(weighted).operand(transposed=True)
-        add_token_product(d_weight, d_logits, weighted8)
 
 
 class _Loss(torch.autograd.Function):

@@ -56,36 +56,6 @@ def test_the_z_loss_joins_the_gradient_and_not_the_loss(backend, pieces):
     check(backend, torch.float32, 272, pieces, z_loss=0.01)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize("z_loss", [0.0, 0.5])
-@pytest.mark.parametrize("V", [100, pytest.param(50_288, marks=pytest.mark.gpu)])
-def test_the_gradient_in_fp8_rounds_all_but_the_target(backend, z_loss, V):
-    if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("no FP8")
-    logits = torch.randn(6, V, generator=torch.Generator().manual_seed(0)).to(DEVICE) * 2
-    logits[1, 7] += 12  # a likely target
-    logits[2, 0] += 40  # a confident mistake
-    logits[3] -= 30  # a negative normaliser
-    targets = torch.tensor([0, 7, V - 1, 5, 9, V + 1], device=DEVICE)  # the last is another rank's
-    weights = torch.tensor([3e-7, 1, 7, 0.3, 0, 1], device=DEVICE)
-    exact = logits.double().requires_grad_()
-    normaliser, is_target = exact.logsumexp(1), F.one_hot(targets, V + 2)[:, :V].bool()
-    losses = normaliser - (exact * is_target).sum(1) + z_loss * normaliser.square()
-    (weights * losses).sum().backward()
-
-    values = torch.ones(6, V + 16, device=DEVICE).to(torch.float8_e5m2)
-    factors = torch.empty_like(weights)
-    options = dict(gradient_weights=weights, z_loss=z_loss, backend=backend)
-    cross_entropy(logits, targets, in_fp8=(values, factors), **options)
-    assert torch.equal(logits.double(), exact) and not values.float()[:, V:].any()
-    found = values.double()[:, :V] * factors[:, None]
-    # Triton's interpreter rounds some values the wrong way.
-    rtol = 1 / 2 if (backend, DEVICE) == ("triton", "cpu") else 1 / 8
-    assert ((found - exact.grad).abs() <= rtol * exact.grad.abs() + factors[:, None] / 2**14).all()
-    if rtol == 1 / 8:
-        torch.testing.assert_close(found[is_target], exact.grad[is_target], rtol=1e-4, atol=0)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("pieces", [1, 2])
 @pytest.mark.parametrize("z_loss", [0.0, 0.01])

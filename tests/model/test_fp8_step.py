@@ -4,15 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.model import init, loss
+from mamba2_megatron.model import init
 from mamba2_megatron.parallel.compute import ComputeConfig
 from mamba2_megatron.parallel.linear import ColumnParallelLinear
-from mamba2_megatron.parallel.tensor import NO_TENSOR_PARALLEL
-from tests.kernels.oracle import DEVICE, randn
-from tests.model.oracle import relative_error
+from tests.kernels.oracle import DEVICE
 from tests.parallel.jobs import HYBRID, Run, errors, train
 from tests.training import runs
 
@@ -69,27 +66,3 @@ def test_widths_that_fp8_cannot_take_are_refused():
 def test_the_trainer_refuses_it_without_a_card_that_has_it(tmp_path):
     output = runs.train(tmp_path / "run", "train.precision=fp8", expect=2)
     assert "needs a GPU of compute capability 8.9" in output
-
-
-@pytest.mark.parametrize("z_loss", [0.0, 0.01])
-def test_the_lm_head_keeps_its_loss_and_its_gradients_stay_close(monkeypatch, z_loss):
-    monkeypatch.setattr(loss, "CHUNK_TOKENS", 50)
-    torch.manual_seed(0)
-    hidden, head = randn(3, 37, 32).bfloat16(), F.pad(randn(100, 32) / 4, (0, 0, 0, 28)).bfloat16()
-    targets, weights = torch.randint(100, (3, 37), device=DEVICE), randn(3, 37).relu() * 1e-6
-    exact = [t.double().requires_grad_() for t in (hidden, head)]
-    logits = exact[0] @ exact[1][:100].T
-    losses = F.cross_entropy(logits.mT, targets, reduction="none")
-    (weights * (losses + z_loss * logits.logsumexp(2).square())).sum().backward()
-
-    def run(fp8):
-        d_head = torch.zeros(head.shape, device=DEVICE)
-        arguments = hidden, head, targets, weights, 100, NO_TENSOR_PARALLEL, d_head, z_loss, fp8
-        found = loss.token_losses(*arguments)
-        return found.losses, found.d_hidden, d_head
-
-    losses, d_hidden, d_head = run(fp8=True)
-    assert torch.equal(losses, run(fp8=False)[0])
-    assert relative_error(d_hidden, exact[0].grad) < 0.04
-    assert relative_error(d_head, exact[1].grad) < 0.04
-    assert not d_head[100:].any() and not d_hidden[weights == 0].any()

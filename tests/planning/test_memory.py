@@ -72,7 +72,6 @@ def test_the_peak_of_a_step_on_one_gpu():
         "precision=fp8",
         "precision=fp8 first_last_layers_bf16=2",
         "precision=fp8 first_last_layers_bf16=1 dp=4 keep_gathered=false seq_len=32",
-        "precision=fp8 vocab_size=16384 seq_len=4096 pattern=M",
         "precision=fp32",
         "vocab_size=16384 seq_len=4096 pattern=M",  # the logits, which come in chunks
         "vocab_size=16384 seq_len=32",  # the embedding's weights

@@ -15,7 +15,6 @@ def cross_entropy(
     gradient_weights: Tensor | None = None,
     z_loss: float = 0.0,
     z_losses: Tensor | None = None,
-    in_fp8: tuple[Tensor, Tensor] | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """Return the fp32 loss (n,) of each row. This op is outside autograd.
@@ -30,8 +29,6 @@ def cross_entropy(
         z_loss: that gradient also has the one of `z_loss` times the squared normaliser. The
             returned losses leave this term out.
         z_losses: (n,) fp32 and contiguous. If given, it receives this term, whole on every rank.
-        in_fp8: contiguous e5m2 values (n, V or more) and fp32 factors (n,). If given, the gradient
-            goes there, as each row's values times its factor, and is padded with zeros.
     """
     n = len(logits)
     check_shapes(
@@ -41,22 +38,15 @@ def cross_entropy(
         gradient_weights=(gradient_weights, (n,)),
         z_losses=(z_losses, (n,)),
     )
-    if in_fp8 is not None:
-        values, factors = in_fp8
-        padded = n, max(logits.shape[1], values.shape[1])
-        check_shapes("cross_entropy", values=(values, padded), factors=(factors, (n,)))
     if use_triton("cross_entropy", backend, logits):
         from mamba2_megatron.kernels.cross_entropy import rows
 
         losses = empty(logits, n)
         rows.cross_entropy_pass(
-            logits, targets, normaliser, losses, gradient_weights, float(z_loss), z_losses,
-            list(in_fp8 or ()),
-        )  # fmt: skip
+            logits, targets, normaliser, losses, gradient_weights, float(z_loss), z_losses
+        )
         return losses
-    return reference.cross_entropy(
-        logits, targets, normaliser, gradient_weights, z_loss, z_losses, in_fp8
-    )
+    return reference.cross_entropy(logits, targets, normaliser, gradient_weights, z_loss, z_losses)
 
 
 def logsumexp(logits: Tensor, *, backend: Backend | None = None) -> Tensor:

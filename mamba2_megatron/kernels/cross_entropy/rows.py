@@ -5,11 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Float, Int, Pointer
-from mamba2_megatron.kernels.cross_entropy import reference
 from mamba2_megatron.kernels.launch import Launch, Launches, launcher, power_of_two
 
 BLOCK, WARPS = 16384, 32
-FP8_UNIT = tl.constexpr(reference.FP8_UNIT)
 
 
 @triton.jit
@@ -42,14 +40,6 @@ def _logsumexp_kernel(
 
 
 @triton.jit
-def _fp8_unit(at_target: Float, growth: Float) -> Float:
-    """As in the reference, from the fields of fp32: a mantissa, and then an exponent."""
-    mantissa = at_target.to(tl.int32, bitcast=True) & 0x007FFFFF
-    exponent = tl.maximum(tl.abs(growth), 1.0).to(tl.int32, bitcast=True) & 0x7F800000
-    return (mantissa | exponent).to(tl.float32, bitcast=True) * FP8_UNIT
-
-
-@triton.jit
 def _cross_entropy_kernel(
     logits: Pointer,
     targets: Pointer,
@@ -57,10 +47,7 @@ def _cross_entropy_kernel(
     losses: Pointer,
     weights: Pointer,
     z_losses: Pointer,
-    fp8_values: Pointer,
-    fp8_factors: Pointer,
     stride: Int,
-    FP8_WIDTH: tl.constexpr,
     Z_LOSS: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -79,26 +66,15 @@ def _cross_entropy_kernel(
         tl.store(z_losses + token, normaliser * normaliser * Z_LOSS)
     if weights is not None:
         weight = tl.load(weights + token)
-        growth = normaliser * (2 * Z_LOSS) + 1  # the normaliser's own gradient is the softmax
-        at_target = tl.where(present, _exp(picked - normaliser) * growth - 1, 1.0)
-        if fp8_values is None:
-            out, width = row, V
-            tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
-        else:
-            out, width = fp8_values + token * FP8_WIDTH, FP8_WIDTH
-            unit = _fp8_unit(at_target, growth)
-            tl.store(fp8_factors + token, weight * unit)
-            weight = 1 / unit
-        target = tl.where(present, target, -1).to(tl.int32)
-        for start in range(0, width, BLOCK):
+        tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
+        for start in range(0, V, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            again = tl.load(
-                row + columns, columns < V, -float("inf"), eviction_policy="evict_first"
-            )
-            gradient = _exp(again.to(tl.float32) - normaliser) * (growth * weight)
-            gradient = tl.where(columns == target, at_target * weight, gradient)
-            gradient = gradient.to(out.dtype.element_ty)
-            tl.store(out + columns, gradient, columns < width, eviction_policy="evict_first")
+            again = tl.load(row + columns, columns < V, 0.0, eviction_policy="evict_first")
+            p = _exp(again.to(tl.float32) - normaliser)
+            if Z_LOSS != 0:  # the normaliser's own gradient is the softmax
+                p = p * (normaliser * (2 * Z_LOSS) + 1)
+            gradient = tl.where(columns == target, p - 1, p) * weight
+            tl.store(row + columns, gradient, columns < V, eviction_policy="evict_first")
 
 
 def _launch_options(logits: Tensor) -> dict[str, int]:
@@ -116,7 +92,7 @@ def logsumexp_pass(logits: Tensor, out: Tensor) -> Launches:
     )
 
 
-@launcher("logits", "losses", "z_losses", "in_fp8")
+@launcher("logits", "losses", "z_losses")
 def cross_entropy_pass(
     logits: Tensor,
     targets: Tensor,
@@ -125,7 +101,6 @@ def cross_entropy_pass(
     weights: Tensor | None,
     z_loss: float,
     z_losses: Tensor | None,
-    in_fp8: list[Tensor],
 ) -> Launches:
     yield Launch(
         _cross_entropy_kernel,
@@ -136,9 +111,7 @@ def cross_entropy_pass(
         losses,
         None if weights is None else weights.contiguous(),
         z_losses,
-        *(in_fp8 or (None, None)),
         logits.stride(0),
-        in_fp8[0].shape[1] if in_fp8 else 0,
         z_loss,
         **_launch_options(logits),
     )

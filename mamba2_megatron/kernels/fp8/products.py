@@ -17,9 +17,10 @@ def product(
     return out.copy_(product(a, b, dtype, short=short))
 
 
-def adds_in_the_matmul(device: torch.device) -> bool:
-    """Whether `add_token_product` is one kernel there: on Hopper, which a CPU stands for."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
+def _is_hopper(device: torch.device) -> bool:
+    from mamba2_megatron.kernels.ssd.tiles import capability  # which imports Triton
+
+    return capability(device) == 90
 
 
 def add_token_product(total: Tensor, wide: Operand, narrow: Operand) -> None:
@@ -37,7 +38,7 @@ def add_token_product(total: Tensor, wide: Operand, narrow: Operand) -> None:
     )
     if not total.is_cuda:
         total += product((transposed_copy(values), scale_inv), narrow, total.dtype)
-    elif adds_in_the_matmul(total.device):
+    elif _is_hopper(total.device):
         from mamba2_megatron.kernels.fp8.weight_gradient import add_product_pass
 
         add_product_pass(total, pad_rows(values, 4), scale_inv, *narrow, sm_carveout())
