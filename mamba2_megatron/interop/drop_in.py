@@ -1,7 +1,7 @@
 """`mamba2_megatron.Mamba2`: our layer, with the arguments of mamba_ssm's."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -105,7 +105,7 @@ class Mamba2(mamba2.Mamba2):
         elif cu_seqlens is not None and seq_idx is None:
             raise UserError("Mamba2 does not read cu_seqlens: number the documents in seq_idx")
         else:
-            out = super().forward(rows, seq_idx=seq_idx)
+            out = cast(Tensor, super().forward(rows, seq_idx=seq_idx))  # outside the trainer
         return out if seqlen is None else out.flatten(0, 1)
 
     def allocate_inference_cache(

@@ -44,7 +44,8 @@ class Launcher(Generic[Parameters]):
         if not inspect.isgeneratorfunction(launches):
             raise TypeError(f"{launches.__name__} must yield its launches")
         self.launches = launches  # another launcher may `yield from` this
-        self._signature = inspect.signature(launches)
+        parameters = inspect.signature(launches).parameters.values()
+        self._signature = inspect.Signature([p for p in parameters if p.kind != p.KEYWORD_ONLY])
 
         def run(*args: Any, **kwargs: Any) -> None:
             self._run(args, kwargs)
@@ -79,7 +80,8 @@ def launcher(*outputs: str) -> Callable[[Callable[Parameters, Launches]], Launch
     for a layout that it has seen, so it must do nothing but yield, and may depend only on that
     layout: each number, and each tensor's shape, strides, dtype, device and alignment. Its kernels
     get the arguments, scratch tensors, or views of those. If one gets any other tensor, such as a
-    contiguous copy, the generator runs at every call.
+    contiguous copy, the generator runs at every call. Keyword-only arguments can be of any type,
+    and are only for another launcher that yields from this one's `launches`.
 
     The kernels run on the device of the first argument. torch.compile sees one opaque op, and eager
     calls skip the dispatcher.

@@ -19,6 +19,7 @@ from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
 from mamba2_megatron.kernels.fp8.products import add_token_product
 from mamba2_megatron.kernels.launch import MULTIPROCESSORS, ceil_div
+from mamba2_megatron.kernels.mixer import fused_mix, gains_by_delay, scan_convolves
 from mamba2_megatron.kernels.moe import routed_experts, top_k
 from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.kernels.norm import add_norm, gate_and_sum_squares, gated_norm
@@ -68,11 +69,12 @@ def check_kernels(
         "weight": random(d_model),
     }
 
+    padded_width = ceil_div(widths.projected_dim, row_alignment) * row_alignment
+
     def in_projection(op: Callable[..., Any], name: str, **inputs: Any) -> Any:
         """A row stride is compiled in, so this input gets the one that it will have in training."""
-        width = ceil_div(widths.projected_dim, row_alignment) * row_alignment
         t = inputs[name]
-        (inputs[name],) = split_columns(F.pad(t, (0, width - t.shape[2])), [t.shape[2:]])
+        (inputs[name],) = split_columns(F.pad(t, (0, padded_width - t.shape[2])), [t.shape[2:]])
         return op(**inputs)
 
     # Only on a full card does a program of SSD's later stages walk many heads.
@@ -86,6 +88,41 @@ def check_kernels(
     )
     for kernel, op, inputs in checks:
         _compare(kernel, op, inputs, dtype)
+
+    layer = {
+        "projected": tokens(padded_width),
+        "taps": conv["weight"][:, None] / 2,
+        "conv_bias": conv["bias"],
+        "dt_bias": scan["dt_bias"],
+        "A_log": scan["A"],
+        "D": scan["D"],
+        "norm_weight": gate["weight"],
+    }
+    if scan["x"].is_cuda and scan_convolves(scan["x"], widths):  # or it has no kernel of its own
+        want = _results(partial(_in_a_row, widths, seq_idx), layer)
+        for delay in {False, gains_by_delay(scan["x"], widths)}:
+            _judge(
+                "fused mixer", _results(partial(_fused, widths, seq_idx, delay), layer), want, dtype
+            )
+
+
+def _fused(widths: MambaWidths, seq_idx: Tensor | None, delay: bool, **layer: Any) -> Tensor:
+    settings: dict[str, Any] = {"norm_eps": 1e-5, "dt_limit": (0, torch.inf), "seq_idx": seq_idx}
+    y, scale = fused_mix(**layer, **settings, widths=widths, delay_division=delay)
+    return y if scale is None else y * scale[..., None]
+
+
+def _in_a_row(widths: MambaWidths, seq_idx: Tensor | None, **layer: Tensor) -> Tensor:
+    """The ops that were just checked. They round where the fused one does."""
+    H, P, G, N = widths
+    z, xBC, dt = split_columns(layer["projected"], [(widths.inner,), (widths.conv_dim,), (H,)])
+    xBC = causal_conv(xBC, layer["taps"][:, 0], layer["conv_bias"], seq_idx=seq_idx)
+    x, B, C = split_columns(xBC, [(H, P), (G, N), (G, N)])
+    y = ssd(
+        x, dt, layer["A_log"], B, C, D=layer["D"], dt_bias=layer["dt_bias"], dt_softplus=True,
+        A_is_log=True, seq_idx=seq_idx,
+    )  # fmt: skip
+    return gated_norm(y.flatten(2), z, layer["norm_weight"], groups=G)
 
 
 def check_experts(
@@ -117,6 +154,12 @@ def _compare(
     with _unlogged():
         wide = {name: t.double() for name, t in inputs.items()}
         want = _results(partial(op, backend="torch"), wide)
+    _judge(kernel, got, want, dtype)
+
+
+def _judge(
+    kernel: str, got: dict[str, Tensor], want: dict[str, Tensor], dtype: torch.dtype
+) -> None:
     for name, exact in want.items():
         # The per-head sums of a rank with few heads can cancel by chance.
         scale = exact.norm().clamp(min=LENGTH**0.5)

@@ -33,9 +33,14 @@ class Hidden(NamedTuple):
     update_caster: Caster | None = None  # under FP8, of the update's gradient
     aux_loss: Tensor | None = None  # (b, T), summed over the layers so far
     statistics: Mapping[str, Tensor] | None = None  # of those layers, as "layers.N.NAME"
+    update_scale: Tensor | None = None  # (b, T), by which the update is still to be multiplied
 
     def summed(self) -> Tensor:
-        return self.residual if self.update is None else self.residual + self.update
+        if self.update is None:
+            return self.residual
+        if self.update_scale is None:
+            return self.residual + self.update
+        return torch.addcmul(self.residual, self.update, self.update_scale[..., None])
 
     def whole(self) -> "Hidden":
         return self
@@ -92,6 +97,7 @@ class AddNorm(nn.Module):
             eps=self.eps,
             caster=caster,
             update_caster=hidden.update_caster,
+            update_scale=hidden.update_scale,
         )
 
 
@@ -166,7 +172,8 @@ class Block(nn.Module):
         if isinstance(output, ChunkedOutput):
             return ChunkedHidden(residual, output, hidden.aux_loss, hidden.statistics)
         output = MixerOutput(output) if isinstance(output, Tensor) else output
-        return Hidden(residual, output.update, update_caster, *self._with_extras(hidden, output))
+        extras = self._with_extras(hidden, output)
+        return Hidden(residual, output.update, update_caster, *extras, output.scale)
 
     def on_backward(self, output: Hidden | ChunkedHidden, callback: Callable[[], object]) -> None:
         """Call it when the later layers have launched all their backward pass, and this one needs

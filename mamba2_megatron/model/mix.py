@@ -9,7 +9,7 @@ from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.decode import mamba_step, normalise, normed_projection
 from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
 from mamba2_megatron.kernels.fp8 import Caster
-from mamba2_megatron.kernels.mixer import can_fuse, fused_mix
+from mamba2_megatron.kernels.mixer import can_fuse, fused_mix, gains_by_delay
 from mamba2_megatron.kernels.norm import gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.widths import MambaWidths
@@ -42,6 +42,7 @@ def mix(
     past: Past,
     *,
     shares_group: bool = False,
+    may_delay: bool = False,
     recompute: bool = False,
     caster: Caster | None = None,
     gradient_caster: Caster | None = None,
@@ -49,10 +50,11 @@ def mix(
     """(b, T, z x B C dt) -> (b, T, H P).
 
     A group that ranks share leaves the norm's division undone, and returns its sum of squares too.
+    With `may_delay`, any other may leave it undone, and return the scale that is still to come.
     """
     widths = weights.widths
-    if past.relay is None and not shares_group and can_fuse(projected, weights.taps, widths):
-        y = fused_mix(
+    if past.relay is None and can_fuse(projected, weights.taps, widths):
+        return fused_mix(
             projected,
             weights.taps,
             weights.conv_bias,
@@ -61,14 +63,14 @@ def mix(
             weights.D,
             weights.norm,
             widths=widths,
-            norm_eps=weights.norm_eps,
+            norm_eps=None if shares_group else weights.norm_eps,
             dt_limit=weights.dt_limit,
             seq_idx=past.seq_idx,
             recompute=recompute,
+            delay_division=may_delay and not shares_group and gains_by_delay(projected, widths),
             caster=caster,
             gradient_caster=gradient_caster,
         )
-        return y, None
 
     H, P, G, N = widths
     z, xBC, dt = split_columns(projected, [(widths.inner,), (widths.conv_dim,), (H,)])

@@ -26,6 +26,7 @@ class MixerOutput(NamedTuple):
     aux_loss: Tensor | None = None  # (b, T). Training adds it to each token's loss
     # Sums over the tokens, as `Mixer.statistic_shapes` declares. The step reports their means.
     statistics: Mapping[str, Tensor] | None = None
+    scale: Tensor | None = None  # (b, T) fp32, with no gradient. The update is multiplied by it
 
 
 class Mixer(nn.Module):

@@ -17,11 +17,13 @@ from mamba2_megatron.kernels.activation import squared_relu, swiglu
 from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.fp8 import E4M3, E5M2, Caster
 from mamba2_megatron.kernels.fp8.weight_gradient import add_product_pass
+from mamba2_megatron.kernels.mixer import fused_mix
 from mamba2_megatron.kernels.moe import routed_experts, top_k
 from mamba2_megatron.kernels.moe.passes import ExpertWeights
 from mamba2_megatron.kernels.norm import add_norm, divide_by_rms, gate_and_sum_squares, gated_norm
 from mamba2_megatron.kernels.rotary import rotary
 from mamba2_megatron.kernels.ssd import ssd, tiles
+from mamba2_megatron.kernels.widths import MambaWidths
 
 
 def differentiate(outputs):
@@ -37,6 +39,14 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
     if op == "ssd":
         x, dt, B, A = new(b, T, H, P), new(b, T, H), new(b, T, 1, N), new(H)
         differentiate(ssd(x, dt, A, B, B, dt_softplus=True, seq_idx=seq_idx, backend="triton"))
+    elif op == "mix":
+        widths, vectors = MambaWidths(H, P, 1, N), (new(H), new(H), new(H), new(H * P))
+        filters = new(widths.conv_dim, 1, 4), new(widths.conv_dim)
+        y, _ = fused_mix(
+            new(b, T, 1024), *filters, *vectors, widths=widths, norm_eps=1e-5, dt_limit=(0, 1),
+            seq_idx=seq_idx, delay_division=True,
+        )  # fmt: skip
+        differentiate(y)
     elif op == "conv":
         history = new(b, 3, D) if packed else None
         arguments = new(b, T, D), new(D, 4), new(D)

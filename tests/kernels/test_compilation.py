@@ -50,6 +50,7 @@ def test_every_kernel_fits_shared_memory(capability):
     if capability == 90:  # the widest heads that the scan takes, whole and in pieces
         cases += [dict(op="ssd", dtype="bfloat16", P=P) for P in (96, 128)]
         cases.append(dict(op="ssd", dtype="bfloat16", P=16, N=16))
+        cases.append(dict(op="mix", dtype="bfloat16", packed=True))
         cases.append(dict(op="ssd", dtype="float16", P=128, N=256))  # which the scan leaves out
     if capability != 86:
         cases += [dict(op="moe", dtype=dtype) for dtype in ("bfloat16", "float32")]
@@ -63,7 +64,7 @@ def test_every_kernel_fits_shared_memory(capability):
 @pytest.mark.parametrize("capability", [90, *exhaustive(80)])
 def test_a_new_length_or_batch_compiles_nothing(capability):
     sizes = [(2, 256), (1, 1), (1, 17), (3, 128), (16, 2048), (1, 4099)]
-    for op in "ssd", "conv", "norm", "elementwise":
+    for op in "ssd", "conv", "norm", "elementwise", "mix":
         cases = [dict(op=op, dtype="bfloat16", packed=True, b=b, T=T) for b, T in sizes]
         first, *later = compiled(capability, cases)
         assert first

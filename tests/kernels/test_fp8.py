@@ -117,7 +117,7 @@ def test_a_gradient_that_the_mixer_drafted_in_part_equals_one_cast_after_it(back
     inputs = mix_inputs(HALF, T=20, padding=-WIDTHS.projected_dim % 16)
     projected = inputs.pop("projected").requires_grad_()
     for size in 1, 1, 1, 100:  # a wrong guess, two right ones, and a wrong one again
-        y = fused_mix(Consumer.apply(projected, cast), **inputs, gradient_caster=caster)
+        y = fused_mix(Consumer.apply(projected, cast), **inputs, gradient_caster=caster)[0]
         y.backward(y.detach().flip(1) * size)
     assert len(drafted) == 4 and min(drafted) >= WIDTHS.inner
 
@@ -131,7 +131,7 @@ def test_the_mixer_writes_fp8_alone_and_cannot_overflow(backend, dtype):
     inputs["projected"][0, 5, : WIDTHS.inner] = 0
     inputs["projected"][0, 5, 3] = 1000  # z: this channel has its group's whole norm
     projected = inputs["projected"].requires_grad_()
-    want, stand_in = fused_mix(**inputs), fused_mix(**inputs, caster=caster)
+    want, stand_in = fused_mix(**inputs)[0], fused_mix(**inputs, caster=caster)[0]
     assert stand_in.isnan().all() and stand_in.untyped_storage().nbytes() == 2
     cast = caster(stand_in.flatten(0, 1))
     assert torch.equal(cast.transposed[:, :20].float().T, cast.values.float())
@@ -146,7 +146,7 @@ def test_the_mixer_writes_fp8_alone_and_cannot_overflow(backend, dtype):
     dy = randn(*want.shape, dtype=HALF)
     got, expected = (torch.autograd.grad(y, projected, dy)[0].float() for y in (stand_in, want))
     assert (got - expected).norm() < 2e-2 * expected.norm()
-    assert not fused_mix(**inputs, caster=caster, recompute=True).isnan().any()
+    assert not fused_mix(**inputs, caster=caster, recompute=True)[0].isnan().any()
 
 
 def test_zeros_stay_zeros(backend, dtype):

@@ -56,6 +56,18 @@ def test_add_norm(backend, dtype, has_update):
     assert_matches(ours, add_oracle, inputs, dtype)
 
 
+def test_an_update_that_is_still_to_be_scaled(backend):
+    scale = randn(2, 3)
+
+    def add_oracle(residual, update, weight):
+        total = residual + update * scale[..., None]
+        return F.rms_norm(total, (96,), weight, 1e-5), total
+
+    ours = partial(add_norm, dtype=torch.float32, update_scale=scale, backend=backend)
+    inputs = dict(residual=randn(2, 3, 96), update=randn(2, 3, 96), weight=randn(96))
+    assert_matches(ours, add_oracle, inputs)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("small", [0.0, -1e-30, 1e-12, 1e-6])
 @pytest.mark.parametrize("which", ["z", "weight", "both"])

@@ -16,6 +16,7 @@ from mamba2_megatron.kernels.norm import gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.ssd.passes import ssd_forward
 from mamba2_megatron.kernels.ssd.steps import planes_size, ssd_steps
+from mamba2_megatron.kernels.widths import MambaWidths
 from tests.kernels.oracle import (
     assert_close,
     assert_matches,
@@ -24,6 +25,7 @@ from tests.kernels.oracle import (
     results,
     ssd_inputs,
 )
+from tests.kernels.test_mixer import mix_inputs, mixed
 
 pytestmark = pytest.mark.gpu
 
@@ -79,7 +81,7 @@ def test_a_new_thread_that_has_made_no_cuda_call():
 
 
 def packed_layer(T, H):
-    """Every output and gradient of the convolution, the scan and the norm in a row."""
+    """Every output and gradient of the convolution, the scan and the norm in a row, and fused."""
     torch.manual_seed(0)
 
     def layer(x, z, taps, scale, seq_idx, **rest):
@@ -89,7 +91,9 @@ def packed_layer(T, H):
     inputs = ssd_inputs(T=T, H=H, dtype=torch.bfloat16)
     inputs |= dict(z=bf16_noise(1, T, H * 64), seq_idx=documents(1, 700, T - 702, 1))
     inputs |= dict(taps=bf16_noise(H * 64, 4).float(), scale=bf16_noise(H * 64).float())
-    return results(layer, inputs)
+    fused = mix_inputs(torch.bfloat16, 1, T, -H % 16, MambaWidths(H, 64, 1, 128))
+    fused = results(partial(mixed, "delayed"), fused | dict(seq_idx=inputs["seq_idx"]))
+    return results(layer, inputs) | {f"fused {name}": t for name, t in fused.items()}
 
 
 def digest(T, H):

@@ -32,7 +32,21 @@ def test_one_wrong_tile_in_the_backward_pass_is_caught(monkeypatch):
 
     monkeypatch.setattr(passes, "score_grads", wrong)
     with pytest.raises(UserError, match="ssd is wrong on this machine: the gradient of B"):
-        check_kernels(**SIZES, dtype=HALF, packed=False)
+        check_kernels(**SIZES, dtype=torch.float16, packed=False)
+
+
+@pytest.mark.gpu
+def test_a_wrong_convolution_in_the_scan_is_caught(monkeypatch):
+    from mamba2_megatron.kernels.mixer import autograd
+
+    right = autograd.Convolution
+
+    def wrong(inputs, taps, bias, seq_idx, *rest):
+        return right(inputs, taps, None, seq_idx, *rest)
+
+    monkeypatch.setattr(autograd, "Convolution", wrong)
+    with pytest.raises(UserError, match="fused mixer is wrong on this machine: output 0"):
+        check_kernels(**SIZES, dtype=HALF, packed=True)
 
 
 @pytest.mark.gpu

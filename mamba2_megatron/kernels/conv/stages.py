@@ -1,7 +1,7 @@
 """The causal convolution in Triton.
 
 A program walks a run of tokens for a block of channels, and keeps the last three inputs in
-registers, so each value is read once. A narrower convolution has zeros for its oldest taps.
+registers, so each value is read once.
 """
 
 import triton
@@ -9,6 +9,17 @@ import triton.language as tl
 from torch import Tensor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer
+from mamba2_megatron.kernels.conv.window import (
+    Window,
+    add_shares,
+    continues,
+    convolve,
+    load_filter,
+    silu_slope,
+    slide,
+    spread,
+    store_shares,
+)
 from mamba2_megatron.kernels.launch import (
     FULL_GRID,
     Launch,
@@ -55,7 +66,7 @@ def conv_forward(
     yield Launch(
         _forward, b * ceil_div(T, run) * ceil_div(D, BLOCK_CHANNELS),
         x, weight, bias, history, seq_idx, y, T, run, x_rows,
-        x_stride, D, weight.shape[-1], silu, BLOCK_CHANNELS, num_warps=WARPS,
+        x_stride, y.stride(1), D, weight.shape[-1], silu, BLOCK_CHANNELS, num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -82,7 +93,7 @@ def conv_backward(
         x_stride, dy_stride, dx.stride(1), D, weight.shape[-1], silu, BLOCK_CHANNELS,
         num_warps=WARPS,
     )  # fmt: skip
-    yield sum_shares(d_taps, d_weight, *([] if d_bias is None else [d_bias]))
+    yield sum_shares(d_taps, d_weight, d_bias)
 
 
 @triton.jit
@@ -92,20 +103,6 @@ def _locate(T: Int, run: Int, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Blo
     b, start = index // tl.cdiv(T, run), index % tl.cdiv(T, run) * run
     channels = block * BLOCK + tl.arange(0, BLOCK)
     return index.to(tl.int64), b.to(tl.int64), start, tl.minimum(start + run, T), channels
-
-
-@triton.jit
-def _filter(
-    Weight: Pointer, Bias: Pointer, d: Block, D: tl.constexpr, W: tl.constexpr
-) -> tuple[Block, ...]:
-    """The taps for the token itself and the three before it, and the bias."""
-    own = Weight + d * W + W - 1
-    w0 = tl.load(own, d < D, 0.0).to(tl.float32)
-    w1 = tl.load(own - 1, only_if(W > 1, d < D), 0.0).to(tl.float32)
-    w2 = tl.load(own - 2, only_if(W > 2, d < D), 0.0).to(tl.float32)
-    w3 = tl.load(own - 3, only_if(W > 3, d < D), 0.0).to(tl.float32)
-    bias = 0.0 if Bias is None else tl.load(Bias + d, d < D, 0.0).to(tl.float32)
-    return w0, w1, w2, w3, bias
 
 
 @triton.jit
@@ -122,41 +119,37 @@ def _earlier(
 
 
 @triton.jit
-def _continues(SeqIdx: Pointer, b: Int, t: Int, T: Int) -> Int:
-    """Whether token t is in the document of the token before it."""
-    if SeqIdx is None:
-        continues = tl.full((), True, tl.int1)
-    else:
-        here = tl.load(SeqIdx + b * T + t, (t >= 0) & (t < T), 0)
-        continues = here == tl.load(SeqIdx + b * T + t - 1, (t > 0) & (t < T), 0)
-    return continues
+def _window_before(
+    X: Pointer, History: Pointer, SeqIdx: Pointer, b: Int, start: Int, T: Int, d: Block,
+    STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
+) -> Window:  # fmt: skip
+    """As much of the last token's window as the run from `start` needs."""
+    x0 = _earlier(X, History, b, start - 1, d, STRIDE, D, W)
+    x1 = _earlier(X, History, b, start - 2, d, STRIDE, D, W)
+    x2 = _earlier(X, History, b, start - 3, d, STRIDE, D, W)
+    sees1 = continues(SeqIdx, b, start - 1, T)
+    sees2 = sees1 & continues(SeqIdx, b, start - 2, T)
+    return Window(x0, x1, x2, x2, sees1, sees2, sees2)
 
 
 @triton.jit(do_not_specialize=["T", "run", "x_rows"], do_not_specialize_on_alignment=["SeqIdx"])
 def _forward(
     X: Pointer, Weight: Pointer, Bias: Pointer, History: Pointer, SeqIdx: Pointer, Y: Pointer,
-    T: Int, run: Int, x_rows: Int, X_STRIDE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
-    SILU: tl.constexpr, BLOCK: tl.constexpr,
+    T: Int, run: Int, x_rows: Int, X_STRIDE: tl.constexpr, Y_STRIDE: tl.constexpr, D: tl.constexpr,
+    W: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     _, b, start, end, d = _locate(T, run, D, BLOCK)
     X += b * x_rows * X_STRIDE + d
-    w0, w1, w2, w3, bias = _filter(Weight, Bias, d, D, W)
-    x1 = _earlier(X, History, b, start - 1, d, X_STRIDE, D, W)
-    x2 = _earlier(X, History, b, start - 2, d, X_STRIDE, D, W)
-    x3 = _earlier(X, History, b, start - 3, d, X_STRIDE, D, W)
-    sees1 = _continues(SeqIdx, b, start - 1, T)  # whether the last token saw 1 back, and 2
-    sees2 = sees1 & _continues(SeqIdx, b, start - 2, T)
+    taps = load_filter(Weight, Bias, d, d < D, W)
+    window = _window_before(X, History, SeqIdx, b, start, T, d, X_STRIDE, D, W)
 
     for t in tl.range(start, end, num_stages=STAGES, loop_unroll_factor=UNROLL):
         x0 = tl.load(X + tl.cast(t, tl.int64) * X_STRIDE, d < D).to(tl.float32)
-        same = _continues(SeqIdx, b, t, T)
-        sees1, sees2, sees3 = same, same & sees1, same & sees2
-        x1, x2, x3 = tl.where(sees1, x1, 0.0), tl.where(sees2, x2, 0.0), tl.where(sees3, x3, 0.0)
-        y = bias + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
+        window = slide(window, x0, continues(SeqIdx, b, t, T))
+        y = convolve(taps, window)
         if SILU:
             y *= sigmoid(y)
-        tl.store(Y + (b * T + t) * D + d, y, d < D)
-        x1, x2, x3 = x0, x1, x2
+        tl.store(Y + (b * T + t) * Y_STRIDE + d, y, d < D)
 
 
 @triton.jit(
@@ -171,46 +164,29 @@ def _backward(
     index, b, start, end, d = _locate(T, run, D, BLOCK)
     X += b * x_rows * X_STRIDE + d
     Dy += b * dy_rows * DY_STRIDE + d
-    w0, w1, w2, w3, bias = _filter(Weight, Bias, d, D, W)
-    x1 = _earlier(X, History, b, start - 1, d, X_STRIDE, D, W)
-    x2 = _earlier(X, History, b, start - 2, d, X_STRIDE, D, W)
-    x3 = _earlier(X, History, b, start - 3, d, X_STRIDE, D, W)
-    sees1 = _continues(SeqIdx, b, start - 1, T)
-    sees2 = sees1 & _continues(SeqIdx, b, start - 2, T)
+    taps = load_filter(Weight, Bias, d, d < D, W)
+    window = _window_before(X, History, SeqIdx, b, start, T, d, X_STRIDE, D, W)
     zero = tl.zeros((BLOCK,), tl.float32)
-    dx1, dx2, dx3 = zero, zero, zero  # of the last three inputs, so far
-    dw0, dw1, dw2, dw3, d_bias = zero, zero, zero, zero, zero
+    pending = zero, zero, zero
+    shares = zero, zero, zero, zero, zero
 
     # An input's gradient is whole three tokens later, so the walk runs on into the next run.
     for t in tl.range(start, end + UNROLL, num_stages=STAGES, loop_unroll_factor=UNROLL):
         exists = only_if(t < T, d < D)
         x0 = tl.load(X + tl.cast(t, tl.int64) * X_STRIDE, exists, 0.0).to(tl.float32)
         g = tl.load(Dy + tl.cast(t, tl.int64) * DY_STRIDE, exists, 0.0).to(tl.float32)
-        same = _continues(SeqIdx, b, t, T)
-        sees1, sees2, sees3 = same, same & sees1, same & sees2
-        x1, x2, x3 = tl.where(sees1, x1, 0.0), tl.where(sees2, x2, 0.0), tl.where(sees3, x3, 0.0)
+        window = slide(window, x0, continues(SeqIdx, b, t, T))
         if SILU:
-            y = bias + w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-            s = sigmoid(y)
-            g *= s * (1 + y * (1 - s))
+            y = convolve(taps, window)
+            g *= silu_slope(y, sigmoid(y))
 
-        whole = dx3 + w3 * tl.where(sees3, g, 0.0)
-        dx3 = dx2 + w2 * tl.where(sees2, g, 0.0)
-        dx2 = dx1 + w1 * tl.where(sees1, g, 0.0)
-        dx1 = w0 * g
+        whole, pending = spread(pending, g, taps, window)
         own = (t - 3 >= start) & (t - 3 < end)
         tl.store(Dx + (b * T + t - 3) * DX_STRIDE + d, whole, only_if(own, d < D))
         if History is not None:
             known = only_if((t < 3) & (t - 3 > -W), d < D)
             tl.store(DHistory + (b * (W - 1) + W - 1 + t - 3) * D + d, whole, known)
 
-        g = tl.where(t < end, g, 0.0)
-        dw0, dw1, dw2, dw3 = dw0 + g * x0, dw1 + g * x1, dw2 + g * x2, dw3 + g * x3
-        d_bias += g
-        x1, x2, x3 = x0, x1, x2
+        shares = add_shares(shares, tl.where(t < end, g, 0.0), window)
 
-    DTaps += index * (D * W + D)
-    shares = (dw0, dw1, dw2, dw3)
-    for age in tl.static_range(W):
-        tl.store(DTaps + d * W + W - 1 - age, shares[age], d < D)
-    tl.store(DTaps + D * W + d, d_bias, d < D)
+    store_shares(DTaps + index * (D * W + D), shares, d, d < D, D, W)

@@ -74,19 +74,29 @@ def add_norm(
     eps: float = 1e-5,
     caster: Caster | None = None,
     update_caster: Caster | None = None,
+    update_scale: Tensor | None = None,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Add the last layer's `update` to the fp32 `residual` (..., D), and normalise the sum.
 
     Returns the normalised sum in `dtype`, and the sum itself in fp32. `update_caster` is that of
-    the FP8 projection which takes the gradient of `update`.
+    the FP8 projection which takes the gradient of `update`. Each row of `update` is first
+    multiplied by its `update_scale` (...), which is in fp32 and gets no gradient.
     """
-    check_shapes("add_norm", update=(update, residual.shape), weight=(weight, residual.shape[-1:]))
+    check_shapes(
+        "add_norm",
+        update=(update, residual.shape),
+        weight=(weight, residual.shape[-1:]),
+        update_scale=(update_scale, residual.shape[:-1]),
+    )
+    update_scale = None if update_scale is None else update_scale.detach().contiguous()
     if use_triton("add_norm", backend, residual):
         from mamba2_megatron.kernels.norm.autograd import AddNorm
 
         normalised, total = AddNorm.apply(
-            residual, update, weight, eps, dtype, caster, update_caster
+            residual, update, weight, eps, dtype, caster, update_caster, update_scale
         )
         return normalised, residual if total is None else total
+    if update is not None and update_scale is not None:
+        update = update * update_scale[..., None]
     return reference.add_norm(residual, update, weight, eps, dtype)

@@ -81,16 +81,18 @@ class AddNorm(torch.autograd.Function):
         dtype: torch.dtype,
         caster: Caster | None,
         update_caster: Caster | None,
+        update_scale: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         y, weight = residual.new_empty(residual.shape, dtype=dtype), weight.contiguous()
         total = None if update is None else residual.new_empty(residual.shape)
         squares, rows = empty(y, *y.shape[:-1]), None if update is None else by_rows(update)
         norm_forward(
-            by_rows(residual), None, rows, weight, y, total, squares, _draft(caster, y), 1, eps
-        )
+            by_rows(residual), None, rows, weight, y, total, squares, _draft(caster, y), 1, eps,
+            None, update_scale,
+        )  # fmt: skip
         from_output = _gives_back_its_input(y, weight)
         kept = y if from_output else residual if total is None else total
-        ctx.save_for_backward(kept, weight, squares)
+        ctx.save_for_backward(kept, weight, squares, update_scale)
         ctx.settings = eps, from_output, residual.dtype, None if update is None else update.dtype
         ctx.update_caster = update_caster
         return y, total
@@ -98,7 +100,7 @@ class AddNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
-        kept, weight, squares = ctx.saved_tensors
+        kept, weight, squares, update_scale = ctx.saved_tensors
         eps, from_output, *dtypes = ctx.settings
         d_residual = kept.new_empty(kept.shape, dtype=dtypes[0])
         d_update = None if dtypes[1] is None else kept.new_empty(kept.shape, dtype=dtypes[1])
@@ -107,6 +109,6 @@ class AddNorm(torch.autograd.Function):
         norm_backward(
             by_rows(kept), None, weight, squares, by_rows(dy), d_total, None,
             by_rows(d_residual), None, d_update, d_weight, _draft(ctx.update_caster, d_update),
-            1, eps, from_output,
+            1, eps, from_output, False, update_scale,
         )  # fmt: skip
-        return d_residual, d_update, d_weight, None, None, None, None
+        return d_residual, d_update, d_weight, None, None, None, None, None

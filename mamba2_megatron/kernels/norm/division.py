@@ -1,4 +1,4 @@
-"""The division of an RMS norm, delayed until its squares have been summed over the ranks."""
+"""The division of an RMS norm, delayed until its squares have been summed over ranks or heads."""
 
 from typing import Any
 
@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mamba2_megatron.kernels.annotations import Float, Pointer
+from mamba2_megatron.kernels.annotations import Float, Int, Pointer
 from mamba2_megatron.kernels.columns import new_gradient, slot_of
-from mamba2_megatron.kernels.launch import Launch, Launches, launcher
+from mamba2_megatron.kernels.launch import Launch, Launches, ceil_div, launcher
 from mamba2_megatron.kernels.norm.stages import by_rows, strided
 
 BLOCK = 1024
+PARTS, ROWS = tl.constexpr(16), tl.constexpr(64)  # of a tile of partial sums of squares
 
 
 class Divide(torch.autograd.Function):
@@ -50,6 +51,32 @@ def divide_pass(
         *strided(values), *strided(x), *strided(out), squares, d_squares, eps,
         width, values.shape[1], BLOCK,
     )  # fmt: skip
+
+
+def sum_squares(
+    parts: Tensor, squares: Tensor, scale: Tensor | None, width: int, eps: float | None
+) -> Launch:
+    """Sum `parts` (any, rows) into `squares`, and give `scale` what the division multiplies by."""
+    count, rows = parts.shape
+    return Launch(
+        _sum_squares, ceil_div(rows, ROWS.value), parts, squares, scale, count, rows, eps, width
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _sum_squares(
+    Parts: Pointer, Squares: Pointer, Scale: Pointer, COUNT: tl.constexpr, rows: Int, eps: Float,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    partial_sums = tl.zeros((PARTS, ROWS), tl.float32)
+    for first in tl.static_range(0, COUNT, PARTS):
+        part = first + tl.arange(0, PARTS)[:, None].to(tl.int64)
+        partial_sums += tl.load(Parts + part * rows + row, (part < COUNT) & (row < rows), 0.0)
+    squares = tl.sum(partial_sums, 0)
+    tl.store(Squares + row, squares, row < rows)
+    if Scale is not None:
+        tl.store(Scale + row, tl.rsqrt(squares / WIDTH + eps), row < rows)
 
 
 @triton.jit

@@ -76,10 +76,12 @@ def norm_forward(
     groups: int,
     eps: float | None,
     scale_inv: Tensor | None = None,
+    update_scale: Tensor | None = None,
 ) -> Launches:
     """`total` gets `x + update`, `squares` each group's sum of squares, and `draft` y in FP8.
 
-    No `eps` means no division. With a `scale_inv` to fill, y itself is in FP8.
+    No `eps` means no division. With a `scale_inv` to fill, y itself is in FP8. Each row of
+    `update` is multiplied by its `update_scale`.
     """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
@@ -89,7 +91,7 @@ def norm_forward(
         yield Launch(_fp8_scale, 1, weight, scale_inv, len(weight), width**0.5, limit, block)
     yield Launch(
         _forward, ceil_div(rows, tile_rows) * groups,
-        *strided(x), *strided(z), *strided(update), weight, y, total, squares,
+        *strided(x), *strided(z), *strided(update), update_scale, weight, y, total, squares,
         tuple(draft) or None, scale_inv, rows, eps, groups, width, tile_rows, columns,
         num_warps=min(warps, max(8, columns // 1024)),
     )  # fmt: skip
@@ -112,10 +114,13 @@ def norm_backward(
     groups: int,
     eps: float | None,
     from_output: bool,
+    delayed: bool = False,
+    update_scale: Tensor | None = None,
 ) -> Launches:
     """`x` is the forward pass's `y` if `from_output`, or else its `x` or `total`.
 
-    `draft` gets `d_update` or `dz` in FP8, with the same strides.
+    `draft` gets `d_update` or `dz` in FP8, with the same strides. `delayed` says that y was left
+    undivided, and that the division followed a linear map of it.
     """
     rows, width = len(x), x.shape[1] // groups
     tile_rows, columns, warps = _tile(width)
@@ -126,8 +131,9 @@ def norm_backward(
     yield Launch(
         _backward, programs * groups,
         *strided(x), *strided(z), *strided(dy), *strided(d_total), weight, squares, d_squares,
-        *strided(dx), *strided(dz), d_update, shares, tuple(draft) or None, rows, programs, eps,
-        from_output, groups, width, tile_rows, columns, stages, num_warps=warps,
+        *strided(dx), *strided(dz), d_update, update_scale, shares, tuple(draft) or None, rows,
+        programs, eps, from_output, delayed, groups, width, tile_rows, columns, stages,
+        num_warps=warps,
     )  # fmt: skip
     if d_weight is not None and shares is not None:
         yield sum_shares(shares, d_weight)
@@ -139,7 +145,12 @@ def _load(Source: Pointer, STRIDE: tl.constexpr, row: Block, channel: Block, mas
 
 
 @triton.jit
-def _nonzero(value: Block) -> Block:
+def _of_rows(Scale: Pointer, row: Block, rows: Int) -> Block:
+    return 1.0 if Scale is None else tl.load(Scale + row, row < rows, 1.0)
+
+
+@triton.jit
+def nonzero(value: Block) -> Block:
     return tl.where(tl.abs(value) < TINY, TINY, value)
 
 
@@ -167,7 +178,7 @@ def _fp8_scale(
 ) -> None:  # fmt: skip
     """A normalised value is at most the root of its group's width, so nothing can overflow."""
     channel = tl.arange(0, BLOCK)
-    weight = _nonzero(tl.load(Weight + channel, channel < D, 0.0).to(tl.float32))
+    weight = nonzero(tl.load(Weight + channel, channel < D, 0.0).to(tl.float32))
     scale = scale_for(tl.max(tl.abs(weight)) * ROOT_WIDTH, LIMIT, 1)
     tl.store(ScaleInv, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
 
@@ -175,9 +186,9 @@ def _fp8_scale(
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
     X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Update: Pointer,
-    UPDATE_STRIDE: tl.constexpr, Weight: Pointer, Y: Pointer, Total: Pointer, Squares: Pointer,
-    draft: Pointers, ScaleInv: Pointer, rows: Int, eps: Float, GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    UPDATE_STRIDE: tl.constexpr, UpdateScale: Pointer, Weight: Pointer, Y: Pointer, Total: Pointer,
+    Squares: Pointer, draft: Pointers, ScaleInv: Pointer, rows: Int, eps: Float,
+    GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     group, column = tl.program_id(0) % GROUPS, tl.arange(0, COLUMNS)[None, :]
     row = (tl.program_id(0) // GROUPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -187,10 +198,10 @@ def _forward(
     value = _load(X, X_STRIDE, row, channel, mask)
     if Z is not None:
         z = _load(Z, Z_STRIDE, row, channel, mask)
-        z = z if Weight is None else _nonzero(z)
+        z = z if Weight is None else nonzero(z)
         value *= z * sigmoid(z)
     if Update is not None:
-        value += _load(Update, UPDATE_STRIDE, row, channel, mask)
+        value += _load(Update, UPDATE_STRIDE, row, channel, mask) * _of_rows(UpdateScale, row, rows)
         tl.store(Total + at, value, mask)
     squares = tl.sum(value * value, 1, keep_dims=True)
     if Squares is not None:
@@ -198,7 +209,7 @@ def _forward(
     if eps is not None:
         value *= tl.rsqrt(squares / WIDTH + eps)
     if Weight is not None:
-        value *= _nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
+        value *= nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
     if ScaleInv is not None:
         value *= tl.div_rn(tl.full((), 1.0, tl.float32), tl.load(ScaleInv))
     value = value.to(Y.dtype.element_ty)
@@ -212,15 +223,16 @@ def _backward(
     X: Pointer, X_STRIDE: tl.constexpr, Z: Pointer, Z_STRIDE: tl.constexpr, Dy: Pointer,
     DY_STRIDE: tl.constexpr, DTotal: Pointer, D_TOTAL_STRIDE: tl.constexpr, Weight: Pointer,
     Squares: Pointer, DSquares: Pointer, Dx: Pointer, DX_STRIDE: tl.constexpr, Dz: Pointer,
-    DZ_STRIDE: tl.constexpr, DUpdate: Pointer, DWeight: Pointer, draft: Pointers, rows: Int,
-    programs: Int, eps: Float, FROM_OUTPUT: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    DZ_STRIDE: tl.constexpr, DUpdate: Pointer, UpdateScale: Pointer, DWeight: Pointer,
+    draft: Pointers, rows: Int, programs: Int, eps: Float, FROM_OUTPUT: tl.constexpr,
+    DELAYED: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     program, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
     column = tl.arange(0, COLUMNS)[None, :]
     channel, weight = group * WIDTH + column, 1.0
     if Weight is not None:
-        weight = _nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
+        weight = nonzero(tl.load(Weight + channel, column < WIDTH, 0.0).to(tl.float32))
     inverse_weight = 1 / weight
     FP8: tl.constexpr = draft is not None
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -230,15 +242,19 @@ def _backward(
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         mask, at = (row < rows) & (column < WIDTH), _offsets(row, GROUPS * WIDTH, channel, FP8)
         x, dy = _load(X, X_STRIDE, row, channel, mask), _load(Dy, DY_STRIDE, row, channel, mask)
+        update_scale = _of_rows(UpdateScale, row, rows)
         scale = 1.0
         if eps is not None:
             scale = tl.rsqrt(tl.load(Squares + row * GROUPS + group, row < rows, 1.0) / WIDTH + eps)
+        if DELAYED:  # on to what they would have been with the division done
+            dy *= 1 / scale
+            x *= scale if FROM_OUTPUT else 1.0
 
         # `value` is the output short of its weight, and `by_z` its slope at a fixed scale.
         value = x * (inverse_weight if FROM_OUTPUT else scale)
         if Z is not None:
             z = _load(Z, Z_STRIDE, row, channel, mask)
-            z = z if Weight is None else _nonzero(z)
+            z = z if Weight is None else nonzero(z)
             s = sigmoid(z)
             by_z = value * (reciprocal(z) + (1 - s) if FROM_OUTPUT else s * (1 + z * (1 - s)))
             value = value if FROM_OUTPUT else value * z * s
@@ -262,7 +278,7 @@ def _backward(
             dx += _load(DTotal, D_TOTAL_STRIDE, row, channel, mask)
         tl.store(Dx + row * DX_STRIDE + channel, dx, mask)
         if DUpdate is not None:
-            d_update = dx.to(DUpdate.dtype.element_ty)
+            d_update = (dx * update_scale).to(DUpdate.dtype.element_ty)
             tl.store(DUpdate + at, d_update, mask)
             if draft is not None:
                 largest = tl.maximum(largest, _draft_runs(draft, at, d_update, mask))

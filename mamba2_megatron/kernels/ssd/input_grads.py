@@ -1,8 +1,8 @@
-"""dB and dC, with the gradients of dt and the decays from pairs that cross a chunk's edge.
+"""dx, dB and dC, with the gradients of dt and the decays from pairs that cross a chunk's edge.
 
-One launch gives a chunk two programs: one sums dB over the heads in registers, and one dC. Unless
-`scan.py` has found dx, two more share that. They pass through the heads at about the same speed, so
-what one reads the others find in the L2 cache. There are no atomics, so the bits repeat.
+One launch gives a chunk two programs: one sums dB over the heads in registers, and one dC. Two more
+share dx. They pass through the heads at about the same speed, so what one reads the others find in
+the L2 cache. There are no atomics, so the bits repeat.
 """
 
 from collections.abc import Generator
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Tiles
+from mamba2_megatron.kernels.annotations import Int, Pointer, Tiles
 from mamba2_megatron.kernels.launch import Launch, Scratch, ceil_div
 from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.outputs import chunk_outputs
@@ -33,6 +33,8 @@ from mamba2_megatron.kernels.ssd.tiles import (
     unravel,
 )
 
+DX_PARTS = tl.constexpr(2)
+
 
 def input_grads(
     x: Tensor,
@@ -44,33 +46,29 @@ def input_grads(
     d_scores: Tensor,
     steps: Steps,
     D: Tensor,
-    dx: Tensor | None,
+    dx: Tensor,
     dB: Tensor,
     dC: Tensor,
     *,
     from_zero: bool,
     to_zero: bool,
 ) -> Generator[Launch | Scratch, Any, Tensor]:
-    """Fill dB, dC and, if given, dx. Returns `edge_sums` for the last stage.
+    """Fill dx, dB and dC. Returns `edge_sums` for the last stage.
 
     `from_zero` and `to_zero` say that the first state, and the last one's gradient, are zero.
     """
     (b, T, H, P), (G, N), (blocks, parts) = x.shape, B.shape[2:], d_scores.shape[:2]
     tile, chunks = tiling(x, N), ceil_div(T, CHUNK_LENGTH)
-    dx_parts = 0 if dx is None else 2
     edge_sums = yield Scratch(b, H, tile.slices * tile.n_blocks, chunks, 3, CHUNK_LENGTH)
     yield Launch(
-        _input_grads, (2 * tile.n_blocks + dx_parts) * blocks,
-        *(None if t is None else tokens(t, CHUNK_LENGTH, tile.p) for t in (x, dy, dx)),
+        _input_grads, (2 * tile.n_blocks + DX_PARTS.value) * blocks,
+        *(tokens(t, CHUNK_LENGTH, tile.p) for t in (x, dy, dx)),
         *(tokens(t, CHUNK_LENGTH, tile.n) for t in (B, C, dB, dC)),
         *(matrices(t, tile.p, tile.n) for t in (states, d_states)),
         matrices(d_scores, CHUNK_LENGTH, CHUNK_LENGTH),
-        *(tokens(t, CHUNK_LENGTH, tile.tail) if tile.tail else None for t in (x, dy)),
-        *(matrices(t, tile.tail, tile.n) if tile.tail else None for t in (states, d_states)),
         steps, D, edge_sums, H, G, chunks, parts, int(from_zero), int(to_zero),
         P if D.ndim == 2 else 0, tile.p, tile.slices, tile.n, tile.n_blocks,
-        pipeline_depth(x, 3 if tile.tail > 16 else 4), dx_parts,
-        pipeline_depth(x, 3 if tile.n_blocks == 1 else 2), num_warps=8,
+        pipeline_depth(x, 4), pipeline_depth(x, 3 if tile.n_blocks == 1 else 2), num_warps=8,
     )  # fmt: skip
     return edge_sums
 
@@ -78,11 +76,10 @@ def input_grads(
 @triton.jit(do_not_specialize=["H", "G", "chunks", "parts", "from_zero", "to_zero"])
 def _input_grads(
     X: Tiles, Dy: Tiles, Dx: Tiles, B: Tiles, C: Tiles, DB: Tiles, DC: Tiles, States: Tiles,
-    DStates: Tiles, DScores: Tiles, XTail: Tiles, DyTail: Tiles, StatesTail: Tiles,
-    DStatesTail: Tiles, steps: Steps, D: Pointer, EdgeSums: Pointer, H: Int, G: Int, chunks: Int,
-    parts: Int, from_zero: Int, to_zero: Int, D_WIDTH: tl.constexpr, BLOCK_P: tl.constexpr,
-    SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
-    DX_PARTS: tl.constexpr, DX_STAGES: tl.constexpr,
+    DStates: Tiles, DScores: Tiles, steps: Steps, D: Pointer, EdgeSums: Pointer, H: Int, G: Int,
+    chunks: Int, parts: Int, from_zero: Int, to_zero: Int, D_WIDTH: tl.constexpr,
+    BLOCK_P: tl.constexpr, SLICES: tl.constexpr, BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr, DX_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     # Chunks and heads go last first: the score stage has just left those in the cache.
     block, role = unravel(tl.num_programs(0) - 1 - tl.program_id(0), 2 * N_BLOCKS + DX_PARTS)
@@ -90,17 +87,17 @@ def _input_grads(
     no_state, no_d_state = here.chunk < from_zero, here.chunk >= chunks - to_zero
     if role < N_BLOCKS:
         _key_grads(
-            Dy, States, DStates, DyTail, StatesTail, DStatesTail, C, B, DC, DScores, steps,
+            Dy, States, DStates, C, B, DC, DScores, steps,
             EdgeSums, here, block, parts, role, no_state, no_d_state, False,
             BLOCK_P, SLICES, BLOCK_N, N_BLOCKS, STAGES,
         )  # fmt: skip
     elif role < 2 * N_BLOCKS:
         _key_grads(
-            X, DStates, States, XTail, DStatesTail, StatesTail, B, C, DB, DScores, steps,
+            X, DStates, States, B, C, DB, DScores, steps,
             EdgeSums, here, block, parts, role - N_BLOCKS, no_d_state, no_state, True,
             BLOCK_P, SLICES, BLOCK_N, N_BLOCKS, STAGES,
         )  # fmt: skip
-    elif DX_PARTS > 0:
+    else:
         chunk_outputs(
             Dy, Dx, B, C, DStates, steps, D, here, role - 2 * N_BLOCKS, DX_PARTS, no_d_state, True,
             D_WIDTH, BLOCK_P, SLICES, BLOCK_N, N_BLOCKS, DX_STAGES,
@@ -109,8 +106,8 @@ def _input_grads(
 
 @triton.jit
 def _key_grads(
-    Values: Tiles, States: Tiles, Opposite: Tiles, ValuesTail: Tiles, StatesTail: Tiles,
-    OppositeTail: Tiles, Own: Tiles, Other: Tiles, Out: Tiles, DScores: Tiles, steps: Steps,
+    Values: Tiles, States: Tiles, Opposite: Tiles, Own: Tiles, Other: Tiles, Out: Tiles,
+    DScores: Tiles, steps: Steps,
     EdgeSums: Pointer, here: Place, block: Int, parts: Int, n_block: Int, state_is_zero: Int,
     opposite_is_zero: Int, SOURCES: tl.constexpr, BLOCK_P: tl.constexpr, SLICES: tl.constexpr,
     BLOCK_N: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
@@ -139,22 +136,12 @@ def _key_grads(
 
         state = load_tile(States, here.state, h, p0 + away, n0)
         term = dot(load_tile(Values, b, h, t, p0 + away), state)
-        if ValuesTail is not None:
-            state_tail = load_tile(StatesTail, here.state, h, BLOCK_P + away, n0)
-            term = dot(load_tile(ValuesTail, b, h, t, BLOCK_P + away), state_tail, term)
         edge = tl.load(EdgeDecay + at + q)
         total += term * (edge * tl.load(steps.dt + at + q) if SOURCES else edge)[:, None]
         tl.store(Sums + (CHUNK if SOURCES else 0) + q, tl.sum(term * own, 1) * edge)
         if not SOURCES:
             opposite = load_tile(Opposite, here.state, h, p0 + opposite_away, n0)
-            _store_row_products(Sums + 2 * CHUNK, state, opposite)
-            if ValuesTail is not None:
-                opposite_tail = load_tile(OppositeTail, here.state, h, BLOCK_P + opposite_away, n0)
-                _store_row_products(Sums + 2 * CHUNK + BLOCK_P, state_tail, opposite_tail)
+            over = tl.sum(state.to(tl.float32) * opposite, 1)
+            tl.store(Sums + 2 * CHUNK + tl.arange(0, BLOCK_P), over)
 
     store_tile(Out, b, g, t, n0, total)
-
-
-@triton.jit
-def _store_row_products(Out: Pointer, a: Block, b: Block) -> None:
-    tl.store(Out + tl.arange(0, a.shape[0]), tl.sum(a.to(tl.float32) * b, 1))

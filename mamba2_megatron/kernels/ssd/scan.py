@@ -11,10 +11,12 @@ A program walks one segment of one head, in turns of 64 tokens:
     _read    reads the shown state, and adds the quadratic form over the turn's own tokens
     _store_* send the outputs, and each chunk's first state, to global memory
 
+A Mamba-2 layer adds a job for the convolution of x and the gate: `scan_conv.py`, `scan_gate.py`.
+
 The jobs hand their work on through the rings of `rings.py`. Triton's interpreter cannot run this.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
@@ -24,13 +26,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
     tma,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mamba2_megatron.kernels.annotations import Block, Int, Pointer, Shared, Tiles
 from mamba2_megatron.kernels.launch import Launch, power_of_two
+from mamba2_megatron.kernels.ssd import scan_conv, scan_gate
+from mamba2_megatron.kernels.ssd.products import (
+    decay_within,
+    finish_products,
+    matrices,
+    product_layout,
+    start_product,
+    tail_width,
+    tokens,
+    widen,
+)
 from mamba2_megatron.kernels.ssd.rings import (
     Ring,
     copy_in,
@@ -51,10 +62,11 @@ from mamba2_megatron.kernels.ssd.segments import (
     Segments,
     entering_state,
     find_segment,
+    first_token,
     report_segment,
 )
 from mamba2_megatron.kernels.ssd.steps import Steps
-from mamba2_megatron.kernels.ssd.tiles import BY_HEAD, CHUNK, HALF, aligned, tiling
+from mamba2_megatron.kernels.ssd.tiles import CHUNK, HALF
 
 
 def scan(
@@ -68,48 +80,49 @@ def scan(
     queries: Tensor | None = None,
     D: Tensor | None = None,
     out: Tensor | None = None,
+    conv: scan_conv.Convolution | None = None,
 ) -> Launch:
     """Walk the `segments`. Fills `states` if given, and `out` if given with `queries` and `D`.
 
-    The values, keys and queries are x, B and C, or in reverse dy, C and B.
+    The values, keys and queries are x, B and C, or in reverse dy, C and B. With a `conv`, x is
+    filled rather than read, and in reverse `out` gets the gradient of the convolution's inputs.
     """
     (b, _, H, P), (G, N) = values.shape, keys.shape[2:]
     block_p = max(16, power_of_two(P))
     block_n = max(64, power_of_two(N))
     # A tile is a power of two wide, but products take its columns in pieces, and may stop early.
-    split = tiling(values, N)
-    pieces = (split.p, split.tail) if split.tail else (block_p,)
+    pieces = (64, tail_width(P)) if tail_width(P) else (block_p,)
     turns_ahead, states_shown = (4, 2) if block_p <= 64 else (3, 1)  # as shared memory allows
-
-    def tokens(t: Tensor, columns: int) -> TensorDescriptor:
-        return _descriptor(t, HALF.value, columns, BY_HEAD)
+    # Warps, and registers of a thread, for the carrier and the convolution
+    allotted = block_n // 16, 120 if pieces[0] == 128 else 112, 1, 56
+    if conv is not None:
+        allotted = 4, 128, 4, 128
+        turns_ahead -= reverse  # whose turns have one more tile
 
     # An absent tensor has a stand-in, which is never touched, so that one binary serves every use.
+    loaded = values if conv is None or reverse else conv.inputs
+    result = values if out is None else out
     return Launch(
         _scan, segments.count * b * H,
-        tokens(values, block_p), tokens(values if out is None else out, block_p),
+        tokens(loaded, block_p), tokens(result, block_p),
         tokens(keys, block_n), tokens(keys if queries is None else queries, block_n),
-        _descriptor(values if states is None else states, block_p, block_n, (0, 1, 2, 3)),
+        matrices(values if states is None else states, block_p, block_n),
         steps, steps.dt if D is None else D, *segments.arguments(steps), b, H, H // G,
-        int(states is not None), int(out is not None), reverse, D is not None and D.ndim == 2,
-        P, N, tuple(map(tl.constexpr, pieces)), turns_ahead, states_shown,
+        int(states is not None), int(out is not None),
+        *scan_conv.arguments(conv, values, result, reverse),
+        reverse, D is not None and D.ndim == 2,
+        P, N, tuple(map(tl.constexpr, pieces)), turns_ahead, states_shown, *allotted,
     )  # fmt: skip
-
-
-def _descriptor(t: Tensor, rows: int, columns: int, axes: tuple[int, ...]) -> TensorDescriptor:
-    t = aligned(t)
-    shape = [t.shape[axis] for axis in axes]
-    strides = [t.stride(axis) for axis in axes]
-    block = [1, 1, rows, columns]
-    layout = gl.NVMMASharedLayout.get_default_for(block, gl.bfloat16)
-    return TensorDescriptor(t, shape, strides, block, layout)
 
 
 class Turns(NamedTuple):
     """What the loader hands to the carrier and the reader."""
 
     ring: Ring
+    ready: Ring  # the same, unless the values must be convolved first
+    count: Int
     inputs: Shared  # (64, P), the values
+    conv_inputs: Shared  # (64, P), only in reverse with a convolution
     keys: Shared  # (64, N)
     queries: Shared  # (64, N)
     log_decay: Shared  # (64,), signed so that a pair's is its row's less its column's
@@ -121,23 +134,27 @@ class Turns(NamedTuple):
 
 
 class Results(NamedTuple):
-    """States or outputs, in bf16."""
+    """States, outputs or z, in bf16."""
 
     ring: Ring
     tiles: Shared
 
 
 @gluon.jit(
-    do_not_specialize=[*RUNTIME_VALUES, "batch", "H", "group_size", "keep", "with_out"],
-    do_not_specialize_on_alignment=["D"],
+    do_not_specialize=[*RUNTIME_VALUES, "batch", "H", "group_size", "keep", "with_out", "T"],
+    do_not_specialize_on_alignment=["D", "SeqIdx"],
 )
 def _scan(
     Values: Tiles, Out: Tiles, Keys: Tiles, Queries: Tiles, States: Tiles, steps: Steps, D: Pointer,
     Initial: Pointer, KnownDecay: Pointer, KnownState: Pointer, OutDecay: Pointer,
     OutState: Pointer, chunks: Int, segment_length: Int, first_segment: Int, first_out: Int,
     has_initial: Int, fold: Int, batch: Int, H: Int, group_size: Int, keep: Int, with_out: Int,
+    ConvTiles: Tiles, ConvInputs: Pointer, Taps: Pointer, Bias: Pointer, SeqIdx: Pointer,
+    ConvOut: Pointer, TapShares: Pointer, Z: Tiles, GateWeight: Pointer, Gated: Pointer,
+    Squares: Pointer, T: Int, CONV_STRIDE: tl.constexpr, W: tl.constexpr,
     REVERSE: tl.constexpr, D_BY_CHANNEL: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
-    pieces: tl.tuple, AHEAD: tl.constexpr, SHOWN: tl.constexpr,
+    pieces: tl.tuple, AHEAD: tl.constexpr, SHOWN: tl.constexpr, CARRY_WARPS: tl.constexpr,
+    CARRY_REGISTERS: tl.constexpr, CONV_WARPS: tl.constexpr, CONV_REGISTERS: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_N: tl.constexpr = Keys.block_shape[3]
     show = keep | with_out
@@ -145,56 +162,91 @@ def _scan(
         gl.program_id(0), steps.from_start, chunks, segment_length, first_segment, batch, H,
         int(REVERSE), show == 0, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])),
     )  # fmt: skip
+    CONV_BACK: tl.constexpr = REVERSE and Taps is not None
+    MAY_BE_PACKED: tl.constexpr = Taps is None or SeqIdx is not None
+    count = 2 * (segment.end - segment.begin)
+    ring = new_ring(AHEAD, USERS=2 if Taps is None else 3)
+    inputs = tile_slots(Values, AHEAD)
+    ready, conv_inputs = ring, inputs
+    sources = Values, Keys, Queries  # type: tuple[Tiles, ...]
+    if CONV_BACK:
+        count += with_out & (segment.end < chunks)  # see `convolve_back`
+        conv_inputs = tile_slots(Values, AHEAD)
+        sources += (ConvTiles,)
+    elif Taps is not None:
+        ready = new_ring(AHEAD, USERS=1)
     turns = Turns(
-        new_ring(AHEAD, USERS=2),
-        tile_slots(Values, AHEAD), tile_slots(Keys, AHEAD), tile_slots(Queries, AHEAD),
+        ring, ready, count, inputs, conv_inputs,
+        tile_slots(Keys, AHEAD), tile_slots(Queries, AHEAD),
         vector_slots(AHEAD, HALF, gl.float32), vector_slots(AHEAD, HALF, gl.float32),
         vector_slots(AHEAD, HALF, gl.int32), vector_slots(AHEAD, HALF, gl.float32),
         vector_slots(AHEAD, HALF, gl.float32), vector_slots(AHEAD, BLOCK_N, gl.float32),
     )  # fmt: skip
     states = Results(new_ring(SHOWN, USERS=2), tile_slots(States, SHOWN))
     outputs = Results(new_ring(1, USERS=1), tile_slots(Out, 1))
+    z = outputs if Gated is None else Results(new_ring(2, USERS=1), tile_slots(Out, 2))
     fence_async_shared()
 
     gl.warp_specialize(
         [
             (_read, (
-                D, turns, states, outputs, segment, with_out, REVERSE, D_BY_CHANNEL, P, pieces,
+                D, turns, states, outputs, segment, with_out, REVERSE, MAY_BE_PACKED, D_BY_CHANNEL,
+                P, pieces,
             )),
             (_carry, (
                 Initial, KnownDecay, KnownState, OutDecay, OutState, turns, states, segment,
                 first_out, has_initial, fold, show, with_out, P, N, pieces,
             )),
-            (_load, (Values, Keys, Queries, steps, turns, segment, group_size, with_out, REVERSE)),
-            (_store_outputs, (Out, outputs, segment, with_out, REVERSE)),
-            (_store_states, (States, states, segment, has_initial, keep, with_out, REVERSE)),
+            (_convolve, (
+                scan_conv.Arguments(
+                    ConvInputs, Taps, Bias, SeqIdx, ConvOut, TapShares, T, H, CONV_STRIDE, W
+                ),
+                scan_gate.Arguments(Z, GateWeight, Gated, Squares, T, H, z.ring, z.tiles),
+                turns, outputs, segment, with_out, REVERSE,
+            )),
+            (_load, (sources, steps, turns, segment, group_size, with_out, REVERSE)),
+            (_store_outputs, (
+                Out, scan_gate.Arguments(Z, GateWeight, Gated, Squares, T, H, z.ring, z.tiles),
+                outputs, segment, count * with_out * (not CONV_BACK), REVERSE,
+            )),
+            (_store_states, (
+                States, ConvTiles, turns, states, segment, has_initial, keep, with_out, REVERSE,
+            )),
         ],
         # Warps, and registers of a thread. The reader has four warps and the other registers.
-        [BLOCK_N // 16, 1, 1, 1],
-        [120 if pieces[0] == 128 else 112, 56, 56, 56],
+        [CARRY_WARPS, CONV_WARPS, 1, 1, 1],
+        [CARRY_REGISTERS, CONV_REGISTERS, 56, 56, 56],
     )  # fmt: skip
 
 
 @gluon.jit
-def _turn_count(segment: Segment) -> Int:
-    return 2 * (segment.end - segment.begin)
-
-
-@gluon.jit
-def _first_token(segment: Segment, turn: Int, REVERSE: tl.constexpr) -> Int:
-    half = 2 * segment.begin + turn
-    return (2 * segment.chunks - 1 - half if REVERSE else half) * HALF
+def _convolve(
+    conv: scan_conv.Arguments, gate: scan_gate.Arguments, turns: Turns, outputs: Results,
+    segment: Segment, with_out: Int, REVERSE: tl.constexpr,
+) -> None:  # fmt: skip
+    if conv.Taps is None:
+        pass
+    elif REVERSE:
+        scan_conv.convolve_back(
+            conv, turns.ring, turns.conv_inputs, outputs.ring, outputs.tiles, segment,
+            turns.count * with_out,
+        )  # fmt: skip
+    else:
+        scan_conv.convolve_turns(
+            conv, turns.ring, turns.inputs, turns.ready, gate, outputs.ring, outputs.tiles, segment,
+            turns.count, with_out,
+        )  # fmt: skip
 
 
 @gluon.jit
 def _chunk_steps(steps: Steps, segment: Segment, turn: Int, REVERSE: tl.constexpr) -> tl.tuple:
     """For each half of the turn's chunk: log decays, dt and documents, and its last token's."""
     turn = gl.minimum(turn, 2 * (segment.chunks - segment.begin) - 1)  # stay in the sequence
-    t = _first_token(segment, turn, REVERSE) // CHUNK * CHUNK
+    t = first_token(segment, turn, REVERSE) // CHUNK * CHUNK
     at = segment.head * segment.chunks * CHUNK + t
     Documents = steps.documents + segment.b.to(gl.int64) * segment.chunks * CHUNK + t
     q = gl.arange(0, HALF, gl.BlockedLayout([2], [32], [1], [0]))
-    halves = ()  # type: tuple[Any, ...]
+    halves = ()  # type: tuple[Block, ...]
     for start in gl.static_range(0, CHUNK, HALF):
         LogDecay, Dt = steps.log_decay + at + start, steps.dt + at + start
         halves += ((
@@ -206,13 +258,15 @@ def _chunk_steps(steps: Steps, segment: Segment, turn: Int, REVERSE: tl.constexp
 
 @gluon.jit
 def _load(
-    Values: Tiles, Keys: Tiles, Queries: Tiles, steps: Steps, turns: Turns, segment: Segment,
-    group_size: Int, with_out: Int, REVERSE: tl.constexpr,
+    sources: tl.tuple, steps: Steps, turns: Turns, segment: Segment, group_size: Int,
+    with_out: Int, REVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
+    Values, Keys, Queries = sources[0], sources[1], sources[2]
     b, h, g = segment.b, segment.h, segment.h // group_size
     BYTES: tl.constexpr = Values.block_type.nbytes + Keys.block_type.nbytes
+    MORE: tl.constexpr = Queries.block_type.nbytes + (len(sources) - 3) * Values.block_type.nbytes
     upcoming = _chunk_steps(steps, segment, 0, REVERSE)
-    for first_turn in range(0, _turn_count(segment), 2):
+    for first_turn in range(0, turns.count, 2):
         halves, upcoming = upcoming, _chunk_steps(steps, segment, first_turn + 2, REVERSE)
         for i in gl.static_range(2):
             log_decay, dt, documents, log_last, last_document = halves[1 - i if REVERSE else i]
@@ -220,54 +274,32 @@ def _load(
                 log_before, document_before = 0.0, 0
             else:
                 log_before, document_before = halves[0][3], halves[0][4]
-            from_start = _decay(log_decay - log_before, documents == document_before)
-            to_end = _decay(log_last - log_decay, documents == last_document) * dt
-            through = _decay(log_last - log_before, last_document == document_before)
+            from_start = decay_within(log_decay - log_before, documents == document_before)
+            to_end = decay_within(log_last - log_decay, documents == last_document) * dt
+            through = decay_within(log_last - log_before, last_document == document_before)
 
             turn = first_turn + i
-            wait_until_empty(turns.ring, turn)
-            slot(turns.log_decay, turn).store(-log_decay if REVERSE else log_decay)
-            slot(turns.dt, turn).store(dt)
-            slot(turns.documents, turn).store(documents)
-            slot(turns.read, turn).store(to_end if REVERSE else from_start)
-            slot(turns.write, turn).store(from_start if REVERSE else to_end)
-            copies = gl.full([turns.through.shape[1]], through, gl.float32, dt.type.layout)
-            slot(turns.through, turn).store(copies)
-            tl.debug_barrier()
+            if i == 0 or turn < turns.count:
+                wait_until_empty(turns.ring, turn)
+                slot(turns.log_decay, turn).store(-log_decay if REVERSE else log_decay)
+                slot(turns.dt, turn).store(dt)
+                slot(turns.documents, turn).store(documents)
+                slot(turns.read, turn).store(to_end if REVERSE else from_start)
+                slot(turns.write, turn).store(from_start if REVERSE else to_end)
+                copies = gl.full([turns.through.shape[1]], through, gl.float32, dt.type.layout)
+                slot(turns.through, turn).store(copies)
+                tl.debug_barrier()
 
-            # The slot counts as full once the expected bytes have arrived.
-            full, t = slot(turns.ring.full, turn), _first_token(segment, turn, REVERSE)
-            mbarrier.expect(full, BYTES, pred=with_out == 0)
-            mbarrier.expect(full, BYTES + Queries.block_type.nbytes, pred=with_out != 0)
-            copy_in(Values, [b, h, t, 0], full, slot(turns.inputs, turn))
-            copy_in(Keys, [b, g, t, 0], full, slot(turns.keys, turn))
-            copy_in(Queries, [b, g, t, 0], full, slot(turns.queries, turn), pred=with_out != 0)
-
-
-@gluon.jit
-def _decay(log_decay: Block, same_document: Block) -> Block:
-    return gl.exp2(gl.where(same_document, log_decay, -float("inf")))
-
-
-@gluon.constexpr_function
-def _product_layout(rows: int, columns: int) -> Any:
-    """How the tensor cores leave a product in registers: 16 rows to a warp."""
-    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 16])
-
-
-@gluon.jit
-def _start_product(a: Block, b: Shared, addend: Block, ADD: tl.constexpr = True) -> Any:
-    a = gl.convert_layout(a, gl.DotOperandLayout(0, addend.type.layout, 2), assert_trivial=True)
-    return warpgroup_mma(a, b, addend, use_acc=ADD, is_async=True)
-
-
-@gluon.jit
-def _finish_products(started: tl.tuple, a: Block) -> tl.tuple:
-    """The registers of their left factor `a` stay in use until here."""
-    finished = ()  # type: tuple[Block, ...]
-    for i in gl.static_range(len(started)):
-        finished += (warpgroup_mma_wait(0, [started[i], a])[0],)
-    return finished
+                # The slot counts as full once the expected bytes have arrived.
+                full, t = slot(turns.ring.full, turn), first_token(segment, turn, REVERSE)
+                mbarrier.expect(full, BYTES, pred=with_out == 0)
+                mbarrier.expect(full, BYTES + MORE, pred=with_out != 0)
+                copy_in(Values, [b, h, t, 0], full, slot(turns.inputs, turn))
+                copy_in(Keys, [b, g, t, 0], full, slot(turns.keys, turn))
+                copy_in(Queries, [b, g, t, 0], full, slot(turns.queries, turn), pred=with_out != 0)
+                if len(sources) == 4:
+                    into = slot(turns.conv_inputs, turn)
+                    copy_in(sources[3], [b, h, t, 0], full, into, pred=with_out != 0)
 
 
 @gluon.jit
@@ -279,7 +311,7 @@ def _piece(whole: Shared, pieces: tl.tuple, PIECE: tl.constexpr, AXIS: tl.conste
 @gluon.jit
 def _indices(ROWS: tl.constexpr, pieces: tl.tuple, PIECE: tl.constexpr) -> tuple[Block, Block]:
     """The channels (1, piece) and the rows (ROWS, 1) of a piece of a product."""
-    LAYOUT: tl.constexpr = _product_layout(ROWS, pieces[PIECE])
+    LAYOUT: tl.constexpr = product_layout(ROWS, pieces[PIECE], gl.num_warps())
     p = PIECE * pieces[0] + gl.arange(0, pieces[PIECE], gl.SliceLayout(0, LAYOUT))
     return p[None, :], gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
 
@@ -293,7 +325,7 @@ def _carry(
 ) -> None:  # fmt: skip
     """The state is held as (N, P), because a product's rows come in 64s but its columns in 16s."""
     BLOCK_N: tl.constexpr = turns.through.shape[1]
-    STATE: tl.constexpr = _product_layout(BLOCK_N, pieces[0])
+    STATE: tl.constexpr = product_layout(BLOCK_N, pieces[0], gl.num_warps())
     FACTOR: tl.constexpr = gl.DotOperandLayout(0, STATE, 2)
     state = ()  # type: tuple[Block, ...]
     for i in gl.static_range(len(pieces)):
@@ -304,7 +336,7 @@ def _carry(
         state += (piece,)
     total_decay = gl.full([BLOCK_N], earlier_decay, gl.float32, gl.SliceLayout(1, STATE))
 
-    for turn in range(_turn_count(segment)):
+    for turn in range(turns.count):
         if show != 0:
             wait_until_empty(states.ring, turn)
             for i in gl.static_range(len(pieces)):
@@ -312,18 +344,18 @@ def _carry(
                 shown.store(state[i].to(gl.bfloat16))
             mark_full(states.ring, turn)
 
-        wait_until_full(turns.ring, turn)
+        wait_until_full(turns.ready, turn)
         keys = tile(turns.keys, turn).permute((1, 0)).load(FACTOR)
         write = slot(turns.write, turn).load(gl.SliceLayout(0, FACTOR))
-        weighted = (keys * write[None, :]).to(gl.bfloat16)
+        weighted = (widen(keys) * write[None, :]).to(gl.bfloat16)
         through = slot(turns.through, turn)
         total_decay *= through.load(gl.SliceLayout(1, STATE))
-        started = ()  # type: tuple[Any, ...]
+        started = ()  # type: tuple[Block, ...]
         for i in gl.static_range(len(pieces)):
             kept = state[i] * through.load(gl.SliceLayout(1, state[i].type.layout))[:, None]
             inputs = _piece(tile(turns.inputs, turn), pieces, i, 1)
-            started += (_start_product(weighted, inputs, kept),)
-        state = _finish_products(started, weighted)
+            started += (start_product(weighted, inputs, kept),)
+        state = finish_products(started, weighted)
         mark_empty(turns.ring, turn)
         if with_out == 0:  # for the idle reader
             mark_empty(turns.ring, turn)
@@ -338,9 +370,10 @@ def _carry(
 @gluon.jit
 def _read(
     D: Pointer, turns: Turns, states: Results, outputs: Results, segment: Segment, with_out: Int,
-    REVERSE: tl.constexpr, D_BY_CHANNEL: tl.constexpr, P: tl.constexpr, pieces: tl.tuple,
+    REVERSE: tl.constexpr, MAY_BE_PACKED: tl.constexpr, D_BY_CHANNEL: tl.constexpr, P: tl.constexpr,
+    pieces: tl.tuple,
 ) -> None:  # fmt: skip
-    PAIRS: tl.constexpr = _product_layout(HALF, HALF)
+    PAIRS: tl.constexpr = product_layout(HALF, HALF)
     ROWS: tl.constexpr = gl.SliceLayout(1, PAIRS)
     COLUMNS: tl.constexpr = gl.SliceLayout(0, PAIRS)
     FACTOR: tl.constexpr = gl.DotOperandLayout(0, PAIRS, 2)
@@ -354,28 +387,30 @@ def _read(
     lag = gl.arange(0, HALF, ROWS)[:, None] - gl.arange(0, HALF, COLUMNS)[None, :]
     log_causal = gl.where(lag <= 0 if REVERSE else lag >= 0, 0.0, -float("inf"))
 
-    for turn in range(_turn_count(segment) * with_out):
-        wait_until_full(turns.ring, turn)
+    for turn in range(turns.count * with_out):
+        wait_until_full(turns.ready, turn)
         queries = tile(turns.queries, turn).load(FACTOR)
         keys = tile(turns.keys, turn).permute((1, 0))
-        scores = _start_product(queries, keys, gl.zeros([HALF, HALF], gl.float32, PAIRS), False)
+        scores = start_product(queries, keys, gl.zeros([HALF, HALF], gl.float32, PAIRS), False)
         wait_until_full(states.ring, turn)
-        started = ()  # type: tuple[Any, ...]
+        started = ()  # type: tuple[Block, ...]
         for i in gl.static_range(len(pieces)):
             state = _piece(tile(states.tiles, turn), pieces, i, 0).permute((1, 0))
-            unset = gl.zeros([HALF, pieces[i]], gl.float32, _product_layout(HALF, pieces[i]))
-            started += (_start_product(queries, state, unset, False),)
+            unset = gl.zeros([HALF, pieces[i]], gl.float32, product_layout(HALF, pieces[i]))
+            started += (start_product(queries, state, unset, False),)
 
         # The tensor cores work on those products meanwhile.
         log_decay, documents = slot(turns.log_decay, turn), slot(turns.documents, turn)
-        weights = _decay(
-            log_decay.load(ROWS)[:, None] - log_decay.load(COLUMNS)[None, :] + log_causal,
-            documents.load(ROWS)[:, None] == documents.load(COLUMNS)[None, :],
-        )
+        log_weights = log_decay.load(ROWS)[:, None] - log_decay.load(COLUMNS)[None, :] + log_causal
+        if MAY_BE_PACKED:
+            same_document = documents.load(ROWS)[:, None] == documents.load(COLUMNS)[None, :]
+            weights = decay_within(log_weights, same_document)
+        else:
+            weights = gl.exp2(log_weights)
         dt = slot(turns.dt, turn)  # of the sources, which are the rows in reverse
         weights *= dt.load(ROWS)[:, None] if REVERSE else dt.load(COLUMNS)[None, :]
         scores = warpgroup_mma_wait(0, [scores])
-        from_state = _finish_products(started, queries)
+        from_state = finish_products(started, queries)
         mark_empty(states.ring, turn)
 
         mixing = gl.convert_layout((scores * weights).to(gl.bfloat16), FACTOR)
@@ -383,9 +418,11 @@ def _read(
         for i in gl.static_range(len(pieces)):
             inputs, y = _piece(tile(turns.inputs, turn), pieces, i, 1), from_state[i]
             y *= slot(turns.read, turn).load(gl.SliceLayout(1, y.type.layout))[:, None]
-            started += (_start_product(mixing, inputs, y + skips[i] * inputs.load(y.type.layout)),)
+            started += (
+                start_product(mixing, inputs, y + skips[i] * widen(inputs.load(y.type.layout))),
+            )
         wait_until_empty(outputs.ring, turn)
-        finished = _finish_products(started, mixing)
+        finished = finish_products(started, mixing)
         mark_empty(turns.ring, turn)
         for i in gl.static_range(len(pieces)):
             _piece(tile(outputs.tiles, turn), pieces, i, 1).store(finished[i].to(gl.bfloat16))
@@ -395,28 +432,44 @@ def _read(
 # Starting a copy holds up a warp for hundreds of cycles, so these two have warps of their own.
 @gluon.jit
 def _store_outputs(
-    Out: Tiles, outputs: Results, segment: Segment, with_out: Int, REVERSE: tl.constexpr
-) -> None:
-    for turn in range(_turn_count(segment) * with_out):
-        wait_until_full(outputs.ring, turn)
-        t = _first_token(segment, turn, REVERSE)
-        copy_out(Out, [segment.b, segment.h, t, 0], slot(outputs.tiles, turn))
-        tma.store_wait(0)
-        mark_empty(outputs.ring, turn)
+    Out: Tiles, gate: scan_gate.Arguments, outputs: Results, segment: Segment, count: Int,
+    REVERSE: tl.constexpr,
+) -> None:  # fmt: skip
+    if gate.Out is not None:
+        scan_gate.load_gates(gate, segment, count)
+    else:
+        for turn in range(count):
+            wait_until_full(outputs.ring, turn)
+            t = first_token(segment, turn, REVERSE)
+            copy_out(Out, [segment.b, segment.h, t, 0], slot(outputs.tiles, turn))
+            tma.store_wait(0)
+            mark_empty(outputs.ring, turn)
 
 
 @gluon.jit
 def _store_states(
-    States: Tiles, states: Results, segment: Segment, has_initial: Int, keep: Int, with_out: Int,
-    REVERSE: tl.constexpr,
+    States: Tiles, X: Tiles, turns: Turns, states: Results, segment: Segment, has_initial: Int,
+    keep: Int, with_out: Int, REVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(_turn_count(segment) * (keep | with_out)):
+    """Forward with a convolution, this stores x too, for the backward pass."""
+    for turn in range(turns.count * (keep | with_out)):
         wait_until_full(states.ring, turn)
         is_zero = segment.begin + turn + has_initial == 0  # and so is left unwritten
-        if keep != 0 and turn % 2 == 0 and not is_zero:
-            row = segment.b * segment.chunks + _first_token(segment, turn, REVERSE) // CHUNK
+        starts_own_chunk = turn % 2 == 0 and segment.begin + turn // 2 < segment.end
+        if keep != 0 and starts_own_chunk and not is_zero:
+            row = segment.b * segment.chunks + first_token(segment, turn, REVERSE) // CHUNK
             copy_out(States, [row, segment.h, 0, 0], slot(states.tiles, turn))
             tma.store_wait(0)
         mark_empty(states.ring, turn)
         if with_out == 0:  # for the idle reader
             mark_empty(states.ring, turn)
+        if X is not None and not REVERSE:
+            wait_until_full(turns.ready, turn)
+            t = first_token(segment, turn, False)
+            copy_out(X, [segment.b, segment.h, t, 0], slot(turns.inputs, turn))
+            tma.store_wait(0)
+            mark_empty(turns.ring, turn)
+    if X is not None:  # a summary leaves the third user of the turns idle
+        for turn in range(turns.count * (1 - with_out)):
+            wait_until_full(turns.ready, turn)
+            mark_empty(turns.ring, turn)

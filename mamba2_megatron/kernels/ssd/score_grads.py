@@ -20,6 +20,7 @@ from mamba2_megatron.kernels.ssd.tiles import (
     decay,
     dot,
     head_and_channel,
+    high_and_low,
     is_tuned,
     load_tile,
     locate,
@@ -45,13 +46,12 @@ def score_grads(
     tile, half, chunks = tiling(x, N), HALF.value, ceil_div(T, CHUNK_LENGTH)
     blocks = b * chunks * G
     parts = split_heads(H // G * tile.slices, 3 * blocks, 3 * MULTIPROCESSORS)
-    stages = pipeline_depth(x, 2 if tile.tail else 3)
+    stages = pipeline_depth(x, 3)
     d_scores = yield Scratch(blocks, parts, CHUNK_LENGTH, CHUNK_LENGTH, dtype=x.dtype)
     inner_sums = yield Scratch(b, H, tile.slices, chunks, 3, 3, half)
     yield Launch(
         _score_grads, 3 * parts * blocks,
         tokens(x, half, tile.p), tokens(dy, half, tile.p),
-        *(tokens(t, half, tile.tail) if tile.tail else None for t in (x, dy)),
         tokens(B, half, tile.n), tokens(C, half, tile.n), matrices(d_scores, half, half),
         steps, inner_sums, H, G, chunks, parts,
         tile.p, tile.slices, tile.n_blocks, stages,
@@ -71,14 +71,10 @@ def _diagonal(tile: Block) -> Block:
 
 @triton.jit
 def _exact_dot(mask: Block, values: Block) -> Block:
-    """`mask @ values` for fp32 `values`. If the mask is bf16, they go in as two bf16 terms.
-
-    The gradient of A is a sum of these with random signs, and can come out at a small share of its
-    usual size. One term's rounding would then be over a hundredth of it.
-    """
+    """`mask @ values` for fp32 `values`."""
     if mask.dtype == tl.bfloat16:
-        high = (values.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-        product = dot(mask, (values - high).to(tl.bfloat16), dot(mask, high.to(tl.bfloat16)))
+        high, low = high_and_low(values)
+        product = dot(mask, low, dot(mask, high))
     else:
         product = dot(mask, values)
     return product
@@ -86,7 +82,7 @@ def _exact_dot(mask: Block, values: Block) -> Block:
 
 @triton.jit(do_not_specialize=["H", "G", "chunks", "parts"])
 def _score_grads(
-    X: Tiles, Dy: Tiles, XTail: Tiles, DyTail: Tiles, B: Tiles, C: Tiles, DScores: Tiles,
+    X: Tiles, Dy: Tiles, B: Tiles, C: Tiles, DScores: Tiles,
     steps: Steps, InnerSums: Pointer, H: Int, G: Int, chunks: Int, parts: Int,
     BLOCK_P: tl.constexpr, SLICES: tl.constexpr, N_BLOCKS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -102,6 +98,7 @@ def _score_grads(
     bc = scores(keys, B, C, steps.documents + b * here.length, b, here.g, j_t, i_t, N_BLOCKS)
     bc = tl.where(r[:, None] - r <= i0 - j0, bc, 0.0)
     is_before = (j0 + r < i0 + r[:, None]).to(PAIR_TYPE)  # [t, j]: j < t, for t among the i
+    reach = tl.where(tile == 1, 0, HALF).to(tl.uint32)  # across halves, the last stage sums over i
 
     total = tl.zeros((HALF, HALF), tl.float32)
     # What the compiler would hoist out of this loop does not fit the registers.
@@ -112,9 +109,6 @@ def _score_grads(
         Sums = InnerSums + ((plane * chunks + here.chunk) * 3 + tile) * 3 * HALF
 
         d_bc = dot(load_tile(X, b, h, j_t, p0), load_tile(Dy, b, h, i_t, p0).T)
-        if XTail is not None:
-            x_tail = load_tile(XTail, b, h, j_t, BLOCK_P)
-            d_bc = dot(x_tail, load_tile(DyTail, b, h, i_t, BLOCK_P).T, d_bc)
         d_D, LogDecay = _diagonal(d_bc), steps.log_decay + at
         d_bc *= decay(tl.load(LogDecay + i_t + r)[None, :], tl.load(LogDecay + j_t + r)[:, None])
         dt = tl.load(steps.dt + at + j_t + r)[:, None]
@@ -124,6 +118,7 @@ def _score_grads(
 
         # The decay at t gets the sum of the pairs with j < t <= i. The tensor cores sum over j.
         by_reader = _exact_dot(is_before, pairs * dt)  # [t, i]
-        tl.store(Sums + 2 * HALF + r, tl.sum(tl.where(r >= r[:, None], by_reader, 0.0), 1))
+        wanted = (r - r[:, None]).to(tl.uint32) <= reach
+        tl.store(Sums + 2 * HALF + r, tl.sum(tl.where(wanted, by_reader, 0.0), 1))
 
     store_tile(DScores, block, part, j0, i0, total)

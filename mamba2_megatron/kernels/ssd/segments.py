@@ -17,7 +17,7 @@ from mamba2_megatron.kernels.launch import FULL_GRID, MULTIPROCESSORS, ceil_div
 from mamba2_megatron.kernels.primitives import only_if
 from mamba2_megatron.kernels.ssd import CHUNK_LENGTH
 from mamba2_megatron.kernels.ssd.steps import Steps
-from mamba2_megatron.kernels.ssd.tiles import CHUNK, unravel
+from mamba2_megatron.kernels.ssd.tiles import CHUNK, HALF, unravel
 
 SHORTEST_SEGMENT = 8  # chunks, in a sweep
 MOST_SEGMENTS = 32
@@ -111,6 +111,13 @@ def find_segment(
         decays = tl.load(FromStart + chunk * CHUNK + CHUNK - 1, back >= begin, 1.0)
         begin = tl.max(tl.where(tl.cumprod(decays, 0) == 0, back, begin), 0)
     return Segment(number, b, h, head, batch * H, begin, end, chunks)
+
+
+@triton.jit
+def first_token(segment: Segment, turn: Int, REVERSE: tl.constexpr) -> Int:
+    """Of a turn of the scan, which takes half a chunk."""
+    half = 2 * segment.begin + turn
+    return (2 * segment.chunks - 1 - half if REVERSE else half) * HALF
 
 
 @triton.jit

@@ -103,10 +103,11 @@ def step_grads(
 
     Args:
         inner_sums: (b, H, slices, chunks, tile, kind, 64), over pairs inside a chunk. The kinds
-            are the gradients of the source's dt, of D, and of the decay at the reader.
+            are the gradients of the source's dt, of D, and of the decay at the reader. Across
+            the halves, the last is each reader's own pairs, without those of later readers.
         edge_sums: (b, H, state tiles, chunks, kind, 128). The kinds are pairs that enter the
             chunk, by reader; that leave it, by source and without its dt; and that pass over it,
-            by channel and without its decay.
+            in `slice_width` parts and without its decay.
     """
     b, T, H = raw.shape
     chunks = ceil_div(T, CHUNK_LENGTH)
@@ -223,7 +224,8 @@ def _step_grads(
 
     # The decay at t scales each pair of a source j < t and a reader i >= t. Every such pair is
     # added once and none is subtracted, so a tiny gradient keeps its digits beside large ones.
-    d_log_a = near + tl.where(q < HALF, _sum_before(far * dt, q), far)
+    far_readers = tl.cumsum(far, 1, reverse=True)
+    d_log_a = near + tl.where(q < HALF, _sum_before(far * dt, q), far_readers)
     d_log_a += tl.cumsum(entering, 1, reverse=True) + _sum_before(leaving * dt, q)
     d_log_a += tl.sum(across, 1, keep_dims=True) * chunk_decay
 

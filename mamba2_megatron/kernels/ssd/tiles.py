@@ -25,7 +25,6 @@ BY_HEAD = 0, 2, 1, 3  # the axes of (b, T, H, P) in the order (batch, head, time
 
 class Tiling(NamedTuple):
     p: int  # channels of a head in one tile
-    tail: int  # channels in a narrower tile that a program takes along with it, or 0
     slices: int  # tiles across a head
     n: int  # state columns in one tile
     n_blocks: int  # tiles across the state
@@ -36,13 +35,11 @@ def tiling(x: Tensor, N: int, widest_n: int = 128) -> Tiling:
     widest = (32, 32) if x.dtype == torch.float32 else (64, widest_n)
     P = x.shape[-1]
     p, n = max(16, min(power_of_two(P), widest[0])), max(16, min(power_of_two(N), widest[1]))
-    if can_scan(x, N) and 64 < P <= 96:  # a second tile of 64 would be half empty, or more
-        return Tiling(p, max(16, power_of_two(P - p)), 1, n, 1)
-    return Tiling(p, 0, ceil_div(P, p), n, ceil_div(N, n))
+    return Tiling(p, ceil_div(P, p), n, ceil_div(N, n))
 
 
 def can_scan(x: Tensor, N: int) -> bool:
-    """Whether `scan.py` takes these inputs: it holds a head's whole state in registers."""
+    """Whether the Gluon kernels take these inputs. The scan holds a whole state in registers."""
     return is_tuned(x) and max(x.shape[-1], N) <= WIDEST_SCAN
 
 
@@ -163,6 +160,17 @@ def dot(a: Block, b: Block, accumulator: Block = None) -> Block:
 def decay(log_later: Block, log_earlier: Block) -> Block:
     """The decay between two tokens. The cap keeps masked pairs finite, so that zero masks them."""
     return tl.exp2(tl.minimum((log_later - log_earlier).to(tl.float32), 60.0))
+
+
+@triton.jit
+def high_and_low(pairs: Block) -> tuple[Block, Block]:
+    """Two bf16 terms whose sum has 16 bits of the fp32 `pairs`.
+
+    The gradient of A is a sum of these with random signs, and can come out at a small share of its
+    usual size. One term's rounding would then be over a hundredth of it.
+    """
+    high = (pairs.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (pairs - high).to(tl.bfloat16)
 
 
 @triton.jit

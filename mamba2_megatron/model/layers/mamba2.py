@@ -33,7 +33,7 @@ from mamba2_megatron.model.decoding import Cache, Decoding
 from mamba2_megatron.model.kind import EVERYTHING, LayerKind, check_divides, check_taps
 from mamba2_megatron.model.layers.mamba2_observed import OBSERVED, observe_mix
 from mamba2_megatron.model.mix import NO_LIMIT, MixWeights, mix, mix_token
-from mamba2_megatron.model.mixer import Mixer, unwrapped
+from mamba2_megatron.model.mixer import Mixer, MixerOutput, unwrapped
 from mamba2_megatron.model.past import CachedPast, Past
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
@@ -102,6 +102,10 @@ class Mamba2(Mixer):
         self.tp = compute.tp
         self.widths = whole.on_each_of(self.tp.size)
         self.shares_group = _shares_group(ngroups, self.tp.size)
+        # Only the trainer is sure to take a `MixerOutput`. FP8 needs a normalised input.
+        self.may_delay = (
+            compute.gradient_accumulation_fusion and not compute.fp8 and self.tp.size == 1
+        )
 
         shared = ("B", "C") if self.shares_group else ()
         in_proj = init.input_projection(whole.projected, d_model, shared, scalar_outputs=["dt"])
@@ -132,7 +136,7 @@ class Mamba2(Mixer):
 
     def forward(
         self, u: Tensor, context: SequenceContext | None = None, *, seq_idx: Tensor | None = None
-    ) -> Tensor:
+    ) -> Tensor | MixerOutput:
         """`seq_idx` (b, T) numbers the documents packed in each row, if there is no `context`."""
         context = context or SequenceContext(None if seq_idx is None else PackedDocuments(seq_idx))
         past: Past = context
@@ -141,20 +145,23 @@ class Mamba2(Mixer):
         if decoding := context.decoding:
             carried = self._carried(decoding)
             past = CachedPast(carried.inputs[:, :-1], carried.state, decoding.is_text)
-        y, squares = mix(
+        y, per_token = mix(
             self.in_proj(u),
             self.mix_weights,
             past,
             shares_group=self.shares_group,
+            may_delay=self.may_delay,
             recompute=self.recompute,
             caster=input_caster_of(self.out_proj),
             gradient_caster=output_gradient_caster_of(self.in_proj),
         )
-        if squares is None:
+        if per_token is None:
             return self.out_proj(y)
         # The norm's scale is one number a token, so it can wait until after the projection.
+        if not self.shares_group:
+            return MixerOutput(self.out_proj(y), scale=per_token)
         divide = partial(divide_by_rms, width=self.d_inner, eps=self.norm_eps)
-        return self.out_proj.forward_and_sum(y, squares, then=divide)
+        return self.out_proj.forward_and_sum(y, per_token, then=divide)
 
     def fused_decode(
         self, norm: AddNorm, hidden: Hidden, decoding: Decoding
@@ -292,20 +299,25 @@ class Mamba2Kind(SsdKind):
         widths = self.widths.on_each_of(shape.tp)
         selective = shape.recompute == "selective"
         shares_group = _shares_group(self.config.n_groups, shape.tp)
-        one_node = shape.cp == 1 and not shares_group  # `mix` then calls `fused_mix`
+        one_node = shape.cp == 1  # `mix` then calls `fused_mix`
         projected = shape.column * shape.matrices[0][0]
         convolved = shape.column * widths.conv_dim
         x = shape.column * widths.inner
         one_state = shape.micro_batch * widths.inner * widths.d_state  # elements
         states = shape.itemsize * one_state * math.ceil(shape.segment / CHUNK_LENGTH)
         plane = FP32 * shape.tokens * widths.heads  # one number for each token and head
+        P = widths.head_dim
+        scans = shape.itemsize == 2 and max(P, widths.d_state) <= WIDEST_SCAN
+        convolves = one_node and scans and P == 64  # x, in the scan
+        gates = convolves and self.config.n_groups == 1 and not shape.fp8  # there too
 
         saved = projected + convolved + x
         scratch = projected + convolved + states + 6 * plane  # gradients, in SSD's backward pass
         # Partial sums and segments' summaries, from about enough programs to fill the card.
-        scratch += min((2 if shape.cp == 1 else 3) * x, 2**24)
+        scratch += min(x // 2 if scans else (2 if shape.cp == 1 else 3) * x, 2**24)
         if one_node:
             scratch += 2 * x  # it holds the norm's output and its gradient until it ends
+            scratch -= convolves * x  # whose gradient is never stored
             scratch += shape.fp8 * projected // shape.itemsize  # that gradient's draft in FP8
         if selective:
             scratch += states + 5 * plane
@@ -313,8 +325,6 @@ class Mamba2Kind(SsdKind):
         else:
             saved += states + 5 * plane + shape.fp8 * shape.linear_input(widths.inner)
 
-        P = widths.head_dim
-        scans = shape.itemsize == 2 and max(P, widths.d_state) <= WIDEST_SCAN
         # A tile of up to 64 channels costs three eighths of its time, however narrow it is.
         # The scan takes a wider head whole.
         tiles = max(1, P / 64) if scans else math.ceil(P / 64)
@@ -323,12 +333,15 @@ class Mamba2Kind(SsdKind):
         def ssd(passes_over_x: float, passes_over_states: float, launches: int) -> Kernels:
             return Kernels((passes_over_x * x + passes_over_states * states) * narrowness, launches)
 
+        apart = widths.conv_dim - convolves * widths.inner  # channels that are convolved apart
         ops = [
-            shape.elementwise(2 * widths.conv_dim, 3 * widths.conv_dim),  # the convolution
-            Op(ssd(2.6, 1.8, 4), ssd(6.5, 4.8, 10))
+            shape.elementwise(2 * apart, 3 * apart),
+            Op(ssd(2.6 + 1.2 * convolves, 1.8, 4), ssd(5.0 + 1.4 * convolves, 4.3, 7))
             if scans
             else Op(ssd(4.0, 2.2, 5), ssd(7.3, 4.7, 10)),
-            shape.elementwise(3 * widths.inner, 5 * widths.inner),  # the gated norm
+            shape.elementwise(
+                (1 if gates else 3) * widths.inner, 5 * widths.inner
+            ),  # the gated norm
         ]
         transfers = []
         if shape.cp > 1:  # one more sweep each way, ahead of the relay
