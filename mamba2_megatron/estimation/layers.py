@@ -107,6 +107,10 @@ class Layers:
         stages[0][EMBEDDING] = stages[-1][HEAD] = 1
         return stages
 
+    def last_kinds(self, rank: int, pp: int, interleave: int) -> set[str]:
+        """Of the layers that end a rank's stages."""
+        return {self.pattern[run[-1]] for run in self._runs(pp * interleave)[rank::pp] if run}
+
     def _buckets(
         self, stage: int, stages: int, tp: int, sp: bool, shards: int, ep: int
     ) -> list[Bucket]:

@@ -128,7 +128,10 @@ def _moments(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> lis
     of_earlier_passes = 0 if work.keep_gathered or work.micro_batches == 1 else of_blocks
 
     saved = _most_saved(work, rank, by_kind)
-    scratch = max((by_kind[kind].scratch for kind in rank.blocks), default=0)
+    # A stage's last layer has freed what it saved by the time that any other needs its scratch.
+    freed = min((by_kind[kind].saved for kind in rank.last_kinds), default=0)
+    needs = (by_kind[kind].scratch - freed * (kind not in rank.last_kinds) for kind in rank.blocks)
+    scratch = max(needs, default=0)
     scratch += max(leaving, per_reduced * head)
     if not work.keep_gathered:  # the next layer is arriving
         scratch += work.itemsize * layers

@@ -45,6 +45,7 @@ class Rank:
     index: int
     stages: list[Counter[str]]  # the layers of each, by kind
     layers: Counter[str]  # of all of them together
+    last_kinds: set[str]  # of the layers that end its stages
     ends: list[str]  # the ends whose matrices it holds. A tied matrix counts once
     residuals_sent: int  # for each micro-batch, forward and backward. It receives as many
     held: Held
@@ -157,7 +158,8 @@ class Workload:
         grid = Grid(self.replicas, self.shards, self.layout.tp, self.layout.ep)
         whole_tensors = self.layers.whole_tensors(index, pp, self.layout.interleave, grid)
         held, buckets = self._held(layers, ends), self._buckets(index, layers, ends)
-        return Rank(index, stages, layers, ends, sent, held, buckets, whole_tensors)
+        last_kinds = self.layers.last_kinds(index, pp, self.layout.interleave)
+        return Rank(index, stages, layers, last_kinds, ends, sent, held, buckets, whole_tensors)
 
     def _buckets(self, index: int, layers: Counter[str], ends: list[str]) -> Buckets:
         blocks = [self.weights[kind].bucket for kind in layers.elements() if kind not in ENDS]
