@@ -336,11 +336,11 @@ class Mamba2Kind(SsdKind):
         apart = widths.conv_dim - convolves * widths.inner  # channels that are convolved apart
         ops = [
             shape.elementwise(2 * apart, 3 * apart),
-            Op(ssd(2.6 + 1.1 * convolves, 1.8, 4), ssd(5.3 + 1.2 * convolves, 4.3, 7))
+            Op(ssd(2.6 + 1.4 * convolves, 1.8, 4), ssd(5.5 + 1.5 * convolves, 4.3, 7))
             if scans
             else Op(ssd(4.0, 2.2, 5), ssd(7.3, 4.7, 10)),
             shape.elementwise(
-                (1.5 if gates else 3) * widths.inner, 5 * widths.inner
+                (1.8 if gates else 3) * widths.inner, 5 * widths.inner
             ),  # the gated norm
         ]
         transfers = []
