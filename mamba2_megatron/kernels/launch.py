@@ -47,6 +47,11 @@ class Launcher(Generic[Parameters]):
         parameters = inspect.signature(launches).parameters.values()
         self._signature = inspect.Signature([p for p in parameters if p.kind != p.KEYWORD_ONLY])
 
+        if any(self._signature.parameters[name].default is None for name in outputs):
+            raise TypeError(
+                f"torch.compile fails if an output of {launches.__name__} has a default"
+            )
+
         def run(*args: Any, **kwargs: Any) -> None:
             self._run(args, kwargs)
 

@@ -106,13 +106,14 @@ def draw_steps(loss: Axes, gradient: Axes, time: Axes, run: History) -> None:
         axes.set(xlabel="step", ylabel=label, yscale="linear" if axes is loss else "log")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=0.3)
-        handles, labels = (some[-MOST_LEGEND_ENTRIES:] for some in axes.get_legend_handles_labels())
+        handles, labels = axes.get_legend_handles_labels()
+        shown = slice(-MOST_LEGEND_ENTRIES, None)
         above: dict[str, Any] = {
             "loc": "lower center",
             "bbox_to_anchor": (0.5, 1),
             "frameon": False,
         }
-        axes.legend(handles, labels, fontsize="x-small", ncols=2, **above)
+        axes.legend(handles[shown], labels[shown], fontsize="x-small", ncols=2, **above)
         draw_marks(axes, run)
 
 

@@ -66,7 +66,7 @@ def normalise(
     from mamba2_megatron.kernels.norm.stages import norm_forward
 
     y, total = x.new_empty(x.shape, dtype=dtype), None if update is None else empty(x, *x.shape)
-    norm_forward(x, None, update, weight.contiguous(), y, total, None, [], groups, eps)
+    norm_forward(x, None, update, weight.contiguous(), y, total, None, [], groups, eps, None)
     return y, x if total is None else total
 
 

@@ -46,8 +46,9 @@ class Gate(torch.autograd.Function):
         if weight is not None:
             weight, squares = weight.contiguous(), empty(x, *x.shape[:-1], groups)
         norm_forward(
-            by_rows(x), by_rows(z), None, weight, y, None, squares, _draft(caster, y), groups, eps
-        )
+            by_rows(x), by_rows(z), None, weight, y, None, squares, _draft(caster, y), groups, eps,
+            None,
+        )  # fmt: skip
         from_output = _gives_back_its_input(y, weight)
         ctx.save_for_backward(y if from_output else x, z, weight, None if eps is None else squares)
         ctx.settings = groups, eps, from_output

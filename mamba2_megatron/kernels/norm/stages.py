@@ -75,7 +75,7 @@ def norm_forward(
     draft: list[Tensor],
     groups: int,
     eps: float | None,
-    scale_inv: Tensor | None = None,
+    scale_inv: Tensor | None,
     update_scale: Tensor | None = None,
 ) -> Launches:
     """`total` gets `x + update`, `squares` each group's sum of squares, and `draft` y in FP8.
