@@ -5,6 +5,7 @@ Prints, as JSON, the kernels that each case newly compiled and their bytes of sh
 """
 
 import json
+import re
 import sys
 from unittest import mock
 
@@ -78,6 +79,15 @@ def run(op, dtype, packed=False, T=256, b=2, H=4, P=64, N=128, D=1536):
         differentiate(add_norm(residual, x, weight, dtype=x.dtype, backend="triton"))
 
 
+def unused_barriers(kernel):
+    """Those that are given to no job. Triton lets a tile have their memory."""
+    code = kernel.asm["ttgir"]
+    jobs = re.search(r"ttg\.warp_specialize\((.*?)\)", code)
+    barriers = re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<\d+x1xi64", code)
+    assert barriers or not jobs
+    return set(barriers) - set(jobs[1].split(", ")) if jobs else set()
+
+
 def compile_cases(capability, cases):
     driver = mock.Mock()
     driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
@@ -87,6 +97,7 @@ def compile_cases(capability, cases):
 
     def compile_only(self, *args, warmup, **options):
         kernel = launch(self, *args, warmup=True, **options)
+        assert not unused_barriers(kernel), f"{kernel.name}: see `new_signals`"
         compiled.setdefault(kernel.hash, kernel)
 
     with (

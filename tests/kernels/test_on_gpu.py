@@ -118,6 +118,35 @@ def test_ten_passes_and_two_fresh_processes_give_the_same_bits():
     assert len(set(digests)) == 1
 
 
+def keep_the_card_busy():
+    x = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    print(x @ x is not None, flush=True)
+    while True:
+        (x @ x).sum().item()
+
+
+@pytest.mark.parametrize("division", ["at once", "delayed"])
+def test_no_bit_changes_when_another_process_interrupts_the_kernels(division):
+    """The GPU then saves and restores their shared memory, barriers included."""
+    inputs = mix_inputs(torch.bfloat16, 16, 2048, 8, MambaWidths(24, 64, 1, 128))
+    leaves = [t.requires_grad_() for t in inputs.values() if isinstance(t, torch.Tensor)]
+    dy = torch.randn(16, 2048, 24 * 64, device="cuda", dtype=torch.bfloat16)
+
+    def passes():
+        y = mixed(division, **inputs)
+        return y, *torch.autograd.grad(y, leaves, dy)
+
+    expected, changed = passes(), 0
+    with in_new_process("keep_the_card_busy()") as other:
+        try:
+            assert other.stdout.readline()
+            for _ in range(300):
+                changed += sum((a != b).any() for a, b in zip(passes(), expected, strict=True))
+            assert changed == 0
+        finally:
+            other.kill()
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_no_access_out_of_bounds():
     # With no caching, each tensor is its own allocation, whose edges the sanitizer knows.

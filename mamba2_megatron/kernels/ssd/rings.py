@@ -39,6 +39,17 @@ def new_ring(SLOTS: tl.constexpr, USERS: tl.constexpr) -> Ring:
 
 
 @gluon.jit
+def new_signals(SLOTS: tl.constexpr) -> Ring:
+    """A ring whose maker never waits for it to be empty.
+
+    It must have no barriers for that. Triton would give an unused barrier's memory to a tile, and
+    the GPU writes the barrier over the tile whenever it switches to another process.
+    """
+    full = _barriers(SLOTS, 1)
+    return Ring(full, full)
+
+
+@gluon.jit
 def tile_slots(tiles: Tiles, SLOTS: tl.constexpr) -> Shared:
     shape: tl.constexpr = [SLOTS, 1, 1, tiles.block_shape[2], tiles.block_shape[3]]
     return gl.allocate_shared_memory(tiles.dtype, shape, tiles.layout)

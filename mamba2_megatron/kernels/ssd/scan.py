@@ -49,6 +49,7 @@ from mamba2_megatron.kernels.ssd.rings import (
     mark_empty,
     mark_full,
     new_ring,
+    new_signals,
     slot,
     tile,
     tile_slots,
@@ -174,7 +175,7 @@ def _scan(
         conv_inputs = tile_slots(Values, AHEAD)
         sources += (ConvTiles,)
     elif Taps is not None:
-        ready = new_ring(AHEAD, USERS=1)
+        ready = new_signals(AHEAD)
     turns = Turns(
         ring, ready, count, inputs, conv_inputs,
         tile_slots(Keys, AHEAD), tile_slots(Queries, AHEAD),

@@ -30,6 +30,7 @@ from mamba2_megatron.kernels.ssd.products import (
 )
 from mamba2_megatron.kernels.ssd.rings import (
     new_ring,
+    new_signals,
     tile_slots,
     vector_slots,
 )
@@ -103,7 +104,7 @@ def _chunk_grads(
     )  # fmt: skip
     keys = tile_slots(B, 2 * N_TILES)  # the half's own B and C
     spare = tile_slots(B, 1)
-    summed = new_ring(1, USERS=1)  # full once the gradients of the scores are in shared memory
+    summed = new_signals(1)  # full once the gradients of the scores are in shared memory
     fence_async_shared()
 
     gl.warp_specialize(
