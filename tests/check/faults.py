@@ -14,6 +14,7 @@ from mamba2_megatron.check import resume, run
 from mamba2_megatron.checkpoint.shards import ShardedTensors
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
+from mamba2_megatron.model.layers.moe import MoeKind
 from mamba2_megatron.parallel.param_group import local
 from mamba2_megatron.training.step import TrainStep
 from tests.training.cpu_graphs import CpuGraphs
@@ -134,6 +135,7 @@ def stand_in_for_a_gpu(wrong_kernel=False, wrong_replay=False):
             loss.add_(1e-6)
 
     Mamba2Kind.self_check = self_check
+    MoeKind.self_check = lambda *_: None
     run.check_kernels, run.check_layouts = kernels, layouts
     build = TrainStep.__init__
     TrainStep.__init__ = lambda *args, **kwargs: build(*args, **kwargs, graph_backend=CpuGraphs())

@@ -16,6 +16,7 @@ from tests.training.runs import CPU_ENV, GPU_ENV, ROOT, Launched, snapshot
 
 NEED_A_GPU = {
     "kernels: Mamba-2",
+    "kernels: mixture-of-experts",
     "kernels: FP8 casts",
     "one GPU against the CPU",
     "CUDA graphs against none",
