@@ -167,9 +167,14 @@ def assert_same_bits(eager, replayed):
         torch.testing.assert_close(replayed[key], eager[key], rtol=0, atol=0)
 
 
-def assert_as_accurate(model, reports, one_process, exact):
-    """In bf16, a layout may stray from fp32 about as far as one process does, tensor by tensor."""
+def assert_as_accurate(model, reports, one_process, exact, pooled=()):
+    """In bf16, a layout may stray from fp32 about as far as one process does, tensor by tensor.
+
+    Gradients whose names end in one of `pooled` share the largest of their allowances.
+    """
     allowed = errors(model, [one_process], exact)
+    names = [k for k in allowed if k.startswith("gradients") and k.endswith(pooled)]
+    allowed |= dict.fromkeys(names, max((allowed[k] for k in names), default=0))
     assert allowed["loss"] < 0.01 and allowed["norm"] < 0.05
     found = errors(model, reports, exact)
     wrong = {k: (e, allowed[k]) for k, e in found.items() if not e < 3 * allowed[k] + 0.04}

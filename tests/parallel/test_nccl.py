@@ -87,7 +87,8 @@ def test_the_same_on_gloo(ranks, exact, layout):
 def test_fp8_on_a_mixed_layout(on_nccl, exact):
     layouts = "tp=2 sp=1 cp=2 keep_gathered=0 recompute=full precision=fp8", "dp=1 precision=fp8"
     mixed, (alone,) = (on_nccl(train, layout) for layout in layouts)
-    assert_as_accurate(MODEL, mixed, alone, exact)
+    # These have four values each, so in FP8 one's error varies tenfold from batch to batch.
+    assert_as_accurate(MODEL, mixed, alone, exact, pooled=(".A_log", ".dt_bias", ".D"))
 
 
 @contextmanager
