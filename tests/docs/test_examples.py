@@ -90,6 +90,7 @@ def test_a_page_can_be_followed(page, tmp_path, monkeypatch, request):
     write_files(page, tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     for plugin in tmp_path.glob("*.py"):
+        monkeypatch.delitem(sys.modules, plugin.stem, raising=False)  # another test's, so named
         request.addfinalizer(partial(sys.modules.pop, plugin.stem, None))
 
     for words in commands(page):
