@@ -74,7 +74,7 @@ srun --kill-on-bad-exit=0 --wait=60 --distribution=block:block \
 crashes=$(cat "$M2M_CRASH_COUNT_FILE" 2>/dev/null || echo 0)
 rm -f "$M2M_CRASH_COUNT_FILE"
 
-# Requeueing a job that scancel has ended would revive it. If Slurm pre-empted it, Slurm requeues.
+# A job that no longer runs was cancelled, or was pre-empted and is requeued by Slurm.
 state=$(patiently squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) || state=RUNNING
 if ((status == DONE || status == REFUSED)) || [[ $state != *RUNNING* ]]; then
     exit "$status"
@@ -87,4 +87,5 @@ else
     echo "Crashed with status $status, and no tries are left: giving up."
     exit "$status"
 fi
-patiently scontrol requeue "$SLURM_JOB_ID"
+# With Incomplete, Slurm does not revive a job that was cancelled since its state was read.
+patiently scontrol requeue Incomplete "$SLURM_JOB_ID"

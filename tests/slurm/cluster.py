@@ -62,6 +62,10 @@ class Cluster:
         wait_until(lambda: not self.run("squeue", "--noheader", f"--jobs={job}"))
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", job)))
 
+    def drain(self):
+        self.run("scancel", "--partition=all")
+        wait_until(lambda: not self.run("squeue", "--noheader"))
+
 
 @contextmanager
 def start_cluster(home):
@@ -90,8 +94,4 @@ def start_cluster(home):
         start("slurmd", "-D", "-N", host)
         start("slurmd", "-D", "-N", "second")
         wait_until(lambda: cluster.run("sinfo", "--noheader", "--format=%D %T").strip() == "2 idle")
-        try:
-            yield cluster
-        finally:
-            cluster.run("scancel", "--partition=all")
-            wait_until(lambda: not cluster.run("squeue", "--noheader"))
+        yield cluster

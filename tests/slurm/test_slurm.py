@@ -27,12 +27,18 @@ AWKWARD = "my run; $(touch oops) & 'a=b,c' \"*\""
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def daemons():
     # Not under pytest's folder: a socket's path must be short, and munge's open to all.
     with tempfile.TemporaryDirectory() as home:
         Path(home).chmod(0o755)
         with start_cluster(Path(home)) as started:
             yield started
+
+
+@pytest.fixture
+def cluster(daemons):
+    yield daemons
+    daemons.drain()  # a job left by one failure would hold the nodes from every later test
 
 
 def log_of(folder):
@@ -97,6 +103,19 @@ def test_a_crash_is_requeued_a_bounded_number_of_times(cluster, tmp_path):
     assert len(re.findall(r"cache /tmp/m2m-triton-\S+ block:block", log_of(tmp_path))) == 4
 
 
+def test_a_job_cancelled_just_before_it_requeues_stays_cancelled(cluster, tmp_path):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(
+        '#!/bin/sh\ntrap "" TERM\n[ "$1" != requeue ] || scancel "$SLURM_JOB_ID"\n'
+        f'exec {shutil.which("scontrol", path=PATH)} "$@"\n'
+    )
+    scontrol.chmod(0o755)
+    env = {"M2M_PYTHON": "false", "M2M_MAX_CRASHES": "1", "PATH": f"{tmp_path}:{PATH}"}
+    ended = cluster.wait_for(cluster.submit(tmp_path, TWO_RANKS, "train.sbatch", **env))
+    assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "0"), log_of(tmp_path)
+    assert "requeueing" in log_of(tmp_path)
+
+
 def test_a_save_resets_the_count_of_crashes(cluster, tmp_path):
     overrides = *SMALL, "train.steps=99999", "run.dir=run"
     job = cluster.submit(tmp_path, ["--hold", "--nodes=1", *TWO_RANKS], "train.sbatch", *overrides)
@@ -105,8 +124,6 @@ def test_a_save_resets_the_count_of_crashes(cluster, tmp_path):
     wait_until(lambda: len(saved_steps(tmp_path / "run")) > 1)
     os.kill(int((tmp_path / "run/.lock").read_text().split()[1]), signal.SIGKILL)
     wait_until(lambda: "Crashed" in log_of(tmp_path))
-    cluster.run("scancel", job)
-    cluster.wait_for(job)
     assert "requeueing, try 1 of 3" in log_of(tmp_path)
 
 
