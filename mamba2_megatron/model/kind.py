@@ -14,6 +14,7 @@ from mamba2_megatron.model.cost import LayerCost, LocalShape
 from mamba2_megatron.model.decoding import Cache
 from mamba2_megatron.model.mixer import Mixer
 from mamba2_megatron.parallel.compute import ComputeConfig
+from mamba2_megatron.parallel.param_spec import ParamSpec
 from mamba2_megatron.plugins import read_options
 
 
@@ -51,6 +52,7 @@ class LayerKind(ABC):
     recomputes_selectively: ClassVar[bool] = False  # it keeps less at train.recompute=selective
     outside_fp8: ClassVar[str] = ""  # any matmuls that an FP8 run leaves out, for the log
     settings: ClassVar[tuple[str, ...]] = ()  # the built-in kinds' `model` settings that it reads
+    trial_settings: ClassVar[tuple[str, ...]] = ()  # their values in the small model of `m2m check`
 
     @dataclass
     class Options:
@@ -103,6 +105,10 @@ class LayerKind(ABC):
 
     def self_check(self, tp: int, dtype: torch.dtype, device: torch.device, packed: bool) -> None:  # noqa: B027
         """Compare its kernels with their references on this GPU, before a run."""
+
+    def trial_weight(self, spec: ParamSpec, initial: Tensor) -> Tensor:
+        """For `m2m check`: values under which a fault would show, if the initial ones hide it."""
+        return initial
 
     def divided_by_tp(self) -> dict[str, int]:
         """The counts that tensor parallelism must divide, by what they count."""

@@ -113,6 +113,7 @@ class AttentionKind(LayerKind):
         "rotary_base",
     )
     supports = EVERYTHING
+    trial_settings = "attn_head_dim=64", "attn_heads=4", "attn_kv_heads=2", "attn_conv=4"
 
     def build(self, index: int, compute: ComputeConfig) -> Attention:
         """Selective recomputation changes nothing: fused attention keeps little but q, k and v."""

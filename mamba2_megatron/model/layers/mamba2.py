@@ -44,7 +44,7 @@ from mamba2_megatron.parallel.linear import (
     input_caster_of,
     output_gradient_caster_of,
 )
-from mamba2_megatron.parallel.param_spec import ROW_ALIGNMENT
+from mamba2_megatron.parallel.param_spec import ROW_ALIGNMENT, ParamSpec
 
 logger = logging.getLogger(__name__)
 
@@ -249,6 +249,7 @@ class SsdKind(LayerKind):
 
 class Mamba2Kind(SsdKind):
     supports = EVERYTHING
+    trial_settings = "d_state=128", "head_dim=64"
 
     @classmethod
     def applies(cls, config: ModelConfig) -> bool:
@@ -276,6 +277,14 @@ class Mamba2Kind(SsdKind):
         widths = self.widths
         projections = self.config.d_model * (widths.projected_dim + widths.inner)
         return projections + 2 * widths.inner * widths.d_state
+
+    def trial_weight(self, spec: ParamSpec, initial: Tensor) -> Tensor:
+        """Slow decays and long steps, so that the carried state matters."""
+        if spec.name == "D":
+            return initial * torch.linspace(0.5, 1.5, len(initial))
+        if spec.part in ("B", "C"):
+            return 2 * initial
+        return initial + {"A_log": -4, "dt_bias": 3}.get(spec.name, 0)
 
     def divided_by_tp(self) -> dict[str, int]:
         heads, _, groups, _ = self.widths

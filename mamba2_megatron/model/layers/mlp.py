@@ -51,6 +51,7 @@ class MlpKind(LayerKind):
     name = "MLP"
     settings = "mlp", "mlp_width"
     supports = EVERYTHING
+    trial_settings = ("mlp_width=256",)
 
     def build(self, index: int, compute: ComputeConfig) -> Mlp:
         return Mlp(self.config, compute)
