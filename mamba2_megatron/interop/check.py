@@ -16,12 +16,12 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.errors import TransientError, UserError
 from mamba2_megatron.interop.formats.base import Format
 from mamba2_megatron.interop.formats.fillers import Fitted
-from mamba2_megatron.interop.formats.kinds import EXPERTS
 from mamba2_megatron.interop.load import empty_model
 from mamba2_megatron.interop.pretrained import Pretrained
 from mamba2_megatron.interop.weight_files import PICKLE, list_tensors
 from mamba2_megatron.model.block import Hidden
 from mamba2_megatron.model.init import assemble
+from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_spec import ParamSpec
@@ -81,7 +81,8 @@ def check_function(folder: Path, target: Format, fitted: Fitted, read: Read) -> 
         model = _streaming_model(folder, target)
         for index, layer in enumerate(model.base_model.layers):
             letters = fitted.config.pattern[index * depth : (index + 1) * depth]
-            layer.register_forward_hook(partial(_compare_layer, ours, index, letters))
+            kinds = [fitted.config.kinds[letter] for letter in letters]
+            layer.register_forward_hook(partial(_compare_layer, ours, index, kinds))
         theirs = model(tokens, use_cache=False).logits
     except (UserError, TransientError):
         raise
@@ -178,14 +179,14 @@ def _streaming_model(folder: Path, target: Format) -> Any:
 
 
 def _compare_layer(
-    ours: _OurModel, index: int, letters: str, layer: nn.Module, inputs: Any, output: Any
+    ours: _OurModel, index: int, kinds: list[LayerKind], layer: nn.Module, inputs: Any, output: Any
 ) -> Any:
     """A forward hook, which hands our residual on in place of theirs."""
     before = ours.residual
-    ours.advance(len(letters))
+    ours.advance(len(kinds))
     after = ours.residual
     theirs = output[0] if isinstance(output, tuple) else output
-    if EXPERTS in letters:
+    if any(kind.expert_count() for kind in kinds):
         worst = (theirs - after)[0].norm(dim=-1).topk(MOST_REROUTED_TOKENS).indices
         theirs = theirs.index_copy(1, worst, after[:, worst])
     # The second term allows for rounding the sum, when a layer adds little to a large residual.

@@ -16,7 +16,6 @@ from mamba2_megatron.errors import UserError
 from mamba2_megatron.hub import fetch, read_json
 from mamba2_megatron.interop.formats import format_of
 from mamba2_megatron.interop.formats.base import EMBEDDING, Format
-from mamba2_megatron.interop.formats.kinds import EXPERTS
 from mamba2_megatron.interop.formats.rows import stacked_shape
 from mamba2_megatron.interop.formats.settings import Settings
 from mamba2_megatron.interop.weight_files import (
@@ -122,7 +121,7 @@ class Pretrained:
     def _check_counts(self, found: dict[str, OnDisk]) -> None:
         """Before the model's tensors are listed, which takes time in proportion to these."""
         config = self.model_config
-        experts = config.moe.experts if EXPERTS in config.pattern else 0
+        experts = config.expert_count
         widest = max((size for tensor in found.values() for size in tensor.shape), default=0)
         if len(config.pattern) > len(found) or experts > widest:
             raise UserError(

@@ -11,9 +11,6 @@ from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP, attenti
 from mamba2_megatron.interop.formats.pairs import HybridPairs, read_heads, read_mamba_head_dim
 from mamba2_megatron.interop.formats.serving import Unserved
 from mamba2_megatron.interop.formats.settings import Settings
-from mamba2_megatron.model.layers.attention import AttentionKind
-from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
-from mamba2_megatron.model.layers.mlp import MlpKind
 
 
 class Bamba(HybridPairs):
@@ -21,7 +18,7 @@ class Bamba(HybridPairs):
     class_name = "BambaForCausalLM"
     model_type = "bamba"
 
-    kinds = Mamba2Kind, AttentionKind, MlpKind
+    kinds = MAMBA, ATTENTION, MLP
     keys: ClassVar = HybridPairs.keys | {
         "vocab_size": ("vocab_size", 128000),
         "norm_eps": ("rms_norm_eps", 1e-5),

@@ -9,11 +9,10 @@ from mamba2_megatron.config.ablation import AblationConfig
 from mamba2_megatron.config.model import TRAINING_SETTINGS, ModelConfig
 from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
-from mamba2_megatron.interop.formats.kinds import ATTENTION, EXPERTS, MAMBA, MLP
+from mamba2_megatron.interop.formats.kinds import ATTENTION, EXPERTS, MAMBA, MLP, is_standard
 from mamba2_megatron.interop.formats.rows import Rows
 from mamba2_megatron.interop.formats.serving import Unserved
 from mamba2_megatron.interop.formats.settings import Key, Settings
-from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
@@ -65,7 +64,7 @@ class Format(ABC):
     library_name: ClassVar[str] = "transformers"  # as a model card spells it
 
     # What it can express. The tables serve to choose a class, to write and to read.
-    kinds: ClassVar[tuple[type[LayerKind], ...]]  # exactly these, and none of their subclasses
+    kinds: ClassVar[tuple[str, ...]]  # by their letters
     keys: ClassVar[dict[str, Key]] = {}  # our settings that it has too
     expert_keys: ClassVar[dict[str, Key]] = {}  # likewise of `model.moe`, in a model with experts
     translated: ClassVar[frozenset[str]] = frozenset()  # ours that `_write` and `_read` convert
@@ -89,8 +88,8 @@ class Format(ABC):
 
     def unsupported_reason(self, config: ModelConfig) -> str | None:
         """What keeps the class from computing exactly this model, if anything does."""
-        for kind in config.kinds.values():
-            if type(kind) not in self.kinds:
+        for letter, kind in config.kinds.items():
+            if letter not in self.kinds or not is_standard(kind):
                 return kind.description
         any_value = {*self.keys, *(f"moe.{name}" for name in self.expert_keys), *self.translated}
         any_value |= ALWAYS_EXPRESSED | config.unread_settings()

@@ -19,10 +19,6 @@ from mamba2_megatron.interop.formats.pairs import (
 from mamba2_megatron.interop.formats.rows import Rows
 from mamba2_megatron.interop.formats.serving import Unserved
 from mamba2_megatron.interop.formats.settings import Settings
-from mamba2_megatron.model.layers.attention import AttentionKind
-from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
-from mamba2_megatron.model.layers.mlp import MlpKind
-from mamba2_megatron.model.layers.moe import MoeKind
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 WRITTEN_TYPES = {MAMBA: "mamba", ATTENTION: "attention"}  # which every reader knows
@@ -37,7 +33,7 @@ class GraniteMoeHybrid(HybridPairs):
     class_name = "GraniteMoeHybridForCausalLM"
     model_type = "granitemoehybrid"
 
-    kinds = Mamba2Kind, AttentionKind, MlpKind, MoeKind
+    kinds = MAMBA, ATTENTION, MLP, EXPERTS
     keys: ClassVar = HybridPairs.keys | {
         "embedding_multiplier": ("embedding_multiplier", 1.0),
         "residual_multiplier": ("residual_multiplier", 1.0),

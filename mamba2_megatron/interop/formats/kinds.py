@@ -1,14 +1,21 @@
-"""The letters of the layer kinds that other libraries have too."""
+"""The kinds of layer that other libraries have too.
 
+A format must list what it can express, so it names kinds: only by these letters.
+"""
+
+from mamba2_megatron.model.kind import LayerKind
 from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
 from mamba2_megatron.model.layers.mlp import MlpKind
 from mamba2_megatron.model.layers.moe import MoeKind
 
-MAMBA = Mamba2Kind.letter
-ATTENTION = AttentionKind.letter
-MLP = MlpKind.letter
-EXPERTS = MoeKind.letter
+_STANDARD = Mamba2Kind, AttentionKind, MlpKind, MoeKind
+MAMBA, ATTENTION, MLP, EXPERTS = (kind.letter for kind in _STANDARD)
+
+
+def is_standard(kind: LayerKind) -> bool:
+    """A subclass, or another kind under the same letter, may compute something else."""
+    return type(kind) in _STANDARD
 
 
 def mixers(layers: int, attention: list[int]) -> list[str]:

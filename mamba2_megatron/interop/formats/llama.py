@@ -9,8 +9,6 @@ from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.kinds import ATTENTION, MLP
 from mamba2_megatron.interop.formats.pairs import Pairs, read_heads
 from mamba2_megatron.interop.formats.settings import Settings
-from mamba2_megatron.model.layers.attention import AttentionKind
-from mamba2_megatron.model.layers.mlp import MlpKind
 
 
 class Llama(Pairs):
@@ -18,7 +16,7 @@ class Llama(Pairs):
     class_name = "LlamaForCausalLM"
     model_type = "llama"
 
-    kinds = AttentionKind, MlpKind
+    kinds = ATTENTION, MLP
     keys: ClassVar = Pairs.keys | {"mlp_width": ("intermediate_size", 11008)}
     constants: ClassVar = Pairs.constants | {"mlp_bias": False}
 

@@ -12,7 +12,6 @@ from mamba2_megatron.interop.formats.serving import (
     vocabulary_unserved,
 )
 from mamba2_megatron.interop.formats.settings import Settings
-from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
 
 
 class Mamba2(Format):
@@ -20,7 +19,7 @@ class Mamba2(Format):
     class_name = "Mamba2ForCausalLM"
     model_type = "mamba2"
 
-    kinds = (Mamba2Kind,)
+    kinds = (MAMBA,)
     keys: ClassVar = {
         "vocab_size": ("vocab_size", 32768),
         "d_model": ("hidden_size", 4096),

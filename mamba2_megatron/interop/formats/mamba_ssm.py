@@ -8,9 +8,6 @@ from mamba2_megatron.interop.formats.base import INNER_WIDTH, Format, with_defau
 from mamba2_megatron.interop.formats.fillers import Fitted, fit
 from mamba2_megatron.interop.formats.kinds import ATTENTION, MAMBA, MLP, attention_indices, mixers
 from mamba2_megatron.interop.formats.settings import Settings
-from mamba2_megatron.model.layers.attention import AttentionKind
-from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
-from mamba2_megatron.model.layers.mlp import MlpKind
 
 MLP_MULTIPLE = 128  # it rounds the MLP's width up to this
 SSM_KEYS = {
@@ -30,7 +27,7 @@ class MambaSsm(Format):
     native = False
     library_name = "mamba-ssm"
 
-    kinds = Mamba2Kind, AttentionKind, MlpKind
+    kinds = MAMBA, ATTENTION, MLP
     keys: ClassVar = {
         "vocab_size": ("vocab_size", 50277),
         "d_model": ("d_model", 2560),

@@ -10,10 +10,6 @@ from mamba2_megatron.interop.formats.kinds import ATTENTION, EXPERTS, MAMBA, MLP
 from mamba2_megatron.interop.formats.rows import Rows
 from mamba2_megatron.interop.formats.serving import Unserved, vocabulary_unserved
 from mamba2_megatron.interop.formats.settings import Settings
-from mamba2_megatron.model.layers.attention import AttentionKind
-from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
-from mamba2_megatron.model.layers.mlp import MlpKind
-from mamba2_megatron.model.layers.moe import MoeKind
 from mamba2_megatron.parallel.param_spec import ParamSpec
 
 LAYER_TYPES = {
@@ -32,7 +28,7 @@ class NemotronH(Format):
     class_name = "NemotronHForCausalLM"
     model_type = "nemotron_h"
 
-    kinds = Mamba2Kind, AttentionKind, MlpKind, MoeKind
+    kinds = MAMBA, ATTENTION, MLP, EXPERTS
     keys: ClassVar = {
         "vocab_size": ("vocab_size", 131072),
         "d_model": ("hidden_size", 4096),
