@@ -13,6 +13,7 @@ from mamba2_megatron.checkpoint.index import INDEX
 from mamba2_megatron.checkpoint.manifest import Manifest
 from mamba2_megatron.checkpoint.reader import Checkpoint, open_checkpoint
 from mamba2_megatron.checkpoint.shards import Box, Piece, shard_name, write_index, write_shard
+from mamba2_megatron.config.model import TRAINING_SETTINGS
 from mamba2_megatron.config.names import flatten
 from mamba2_megatron.data.cursor import Cursor
 from mamba2_megatron.data.history import DataHistory
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 # Memory holds one file of the result, and one block of an input with its fp64 sum.
 VALUES_IN_A_FILE = 2**24
 VALUES_IN_A_BLOCK = 2**21
+MAY_DIFFER = {f"model.{name}" for name in ("plugins", *TRAINING_SETTINGS)}
 
 
 def merge(sources: Sequence[str], out: Path, weights: Sequence[float] | None = None) -> None:
@@ -78,7 +80,7 @@ def _require_one_model(checkpoints: Sequence[Checkpoint]) -> None:
     for other in others:
         theirs = flatten(asdict(other.model_config), "model.")
         for name in ours | theirs:
-            if name != "model.plugins" and ours.get(name) != theirs.get(name):
+            if name not in MAY_DIFFER and ours.get(name) != theirs.get(name):
                 raise UserError(
                     f"{name} is {ours.get(name)} in {first.path}, and {theirs.get(name)} in "
                     f"{other.path}. Only checkpoints of the same model can be merged."

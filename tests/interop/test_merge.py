@@ -8,8 +8,11 @@ import torch
 
 from mamba2_megatron.checkpoint.reader import open_checkpoint
 from mamba2_megatron.cli.main import main
+from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.interop import merge
 from mamba2_megatron.interop.load import find_tokenizer, load_model
+from mamba2_megatron.interop.save import save_model
+from tests.interop.models import scrambled
 from tests.training.runs import snapshot, train
 from tests.training.watched_runs import counting, watch
 
@@ -47,6 +50,17 @@ def test_a_merge_is_the_weighted_mean_in_pieces_of_any_size(steps, tmp_path, mon
         assert max(path.stat().st_size for path in result.path.glob("model-*")) < 4 * 5000 + 2000
     assert [parent["step"] for parent in result.manifest.parents] == [2, 4, 6]
     assert snapshot(steps[0].parent) == before
+
+
+def test_routers_biases_are_averaged_too_however_they_were_balanced(tmp_path):
+    name, paths = "layers.0.mixer.router.expert_bias", [tmp_path / "a", tmp_path / "b"]
+    for path, value in zip(paths, (1.0, 4.0), strict=True):
+        model = scrambled(pattern="E", moe=MoeConfig(bias_update_rate=value))
+        model.get_buffer(name).copy_(torch.arange(8) * value)
+        save_model(model, path)
+    assert load_model(merged(tmp_path / "out", *paths).path).get_buffer(name).tolist() == [
+        2.5 * expert for expert in range(8)
+    ]
 
 
 def test_a_merge_is_a_source_with_its_tokenizer(steps, tmp_path):
