@@ -1,18 +1,22 @@
 """A format takes only what it lists, so nothing new can be lost in an export."""
 
+import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import mamba2_megatron
 from mamba2_megatron import load_model, save_model
 from mamba2_megatron.cli.main import main
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.moe import MoeConfig
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.interop.formats import GraniteMoeHybrid, Wrapped, format_for_export
+from mamba2_megatron.model.layers import LAYER_KINDS
 from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.plugins import import_plugin
 from tests.interop.models import SMALL, assert_same_model, config, random_tokens, scrambled
@@ -58,6 +62,18 @@ def test_so_does_a_setting_of_the_experts():
         assert format_for_export(config(**settings, moe=MoeConfig(router=router)), "hf").native
         limited = config(**settings, moe=WithCapacity(router=router))
         assert isinstance(format_for_export(limited, "hf"), Wrapped)
+
+
+def test_only_the_formats_name_kinds_and_one_file_gives_them_the_names():
+    package = Path(mamba2_megatron.__file__).parent
+    texts = {path.relative_to(package): path.read_text() for path in package.rglob("*.py")}
+
+    def files_with(words):
+        return {path for path, text in texts.items() if re.search(words, text)}
+
+    classes = files_with("|".join(kind.__name__ for kind in LAYER_KINDS))
+    assert {p for p in classes if p.parent.name != "layers"} == {Path("interop/formats/kinds.py")}
+    assert {p.parent for p in files_with(r"formats\.kinds")} == {Path("interop/formats")}
 
 
 @pytest.mark.usefixtures("private_module_cache")
