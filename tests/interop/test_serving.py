@@ -19,23 +19,23 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("preset", "name", "llama_cpp_runs_it"),
+    ("preset", "name"),
     [
-        ("mamba2_130m", "Mamba2", True),
-        ("transformerpp_2_7b", "Llama", True),
-        ("mamba2_mlp_2_7b", "GraniteMoeHybrid", True),
-        ("mamba2_mlp_attn_2_7b", "GraniteMoeHybrid", False),
-        ("granite_4_h_tiny", "GraniteMoeHybrid", True),
-        ("hybrid_8b", "NemotronH", True),
-        ("nemotron_3_nano_30b", "NemotronH", True),
+        ("mamba2_130m", "Mamba2"),
+        ("transformerpp_2_7b", "Llama"),
+        ("mamba2_mlp_2_7b", "GraniteMoeHybrid"),
+        ("mamba2_mlp_attn_2_7b", "GraniteMoeHybrid"),
+        ("granite_4_h_tiny", "GraniteMoeHybrid"),
+        ("hybrid_8b", "NemotronH"),
+        ("nemotron_3_nano_30b", "NemotronH"),
     ],
 )
-def test_a_preset_gets_a_class_that_is_served(preset, name, llama_cpp_runs_it):
+def test_a_preset_gets_a_class_that_is_served(preset, name):
     model = load_config([f"model={preset}"]).model
     target = format_for_export(model, "hf")
     fitted = target.fit(model).config
     assert target.name == name and not target.unserved_by_vllm(fitted)
-    assert (target.unserved_by_llama_cpp(fitted) is None) == llama_cpp_runs_it
+    assert not target.unserved_by_llama_cpp(fitted)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_preset_gets_a_class_that_is_served(preset, name, llama_cpp_runs_it):
     [
         (0.0, [], "should serve it", "runs it"),
         (1.0, [], "should serve it", "runs it"),
-        (0.5, [], "should serve it", "must not run it"),
+        (0.5, [], "should serve it", "runs it"),
         (1.0, ["--class", "bamba"], "does not serve it", "runs it"),
         (0.5, ["--class", "Bamba"], "does not serve it", "must not run it"),
         (0.0, ["--class", "Bamba"], "does not serve it", "must not run it"),
@@ -59,9 +59,7 @@ def test_the_command_and_the_card_say_where_it_runs(
         assert f"vLLM {vllm}" in text and f"llama.cpp {llama_cpp}" in text
     settings = json.loads((out / "config.json").read_text())
     assert ("lm_config" in settings) == (llama_cpp == "must not run it")
-    assert ("BambaForCausalLM" in settings["architectures"]) == (
-        fraction == 1 or "Bamba" in options
-    )
+    assert ("BambaForCausalLM" in settings["architectures"]) == (fraction > 0 or "Bamba" in options)
     assert_same_model(load_model(out), ours)
 
 
@@ -96,6 +94,23 @@ def test_transformers_turns_our_pairs_and_stops_the_others():
         torch.testing.assert_close(found, torch.tensor(expected).float(), rtol=1e-5, atol=1e-19)
         back = Llama().read(Settings(theirs.to_dict()))
         assert (back.rotary_dim, back.rotary_base) == (R, base)
+
+
+@pytest.mark.parametrize("pattern", ["*-", "M-*-"])
+def test_llama_cpps_converter_finds_our_frequencies_where_it_looks(pattern):
+    """tools/check_llama_cpp.py runs the real one."""
+    model = config(pattern=pattern, rotary_fraction=0.5, rotary_base=500.0)
+    target = format_for_export(model, "hf")
+    written = target.write(model)
+    section = written["rope_parameters"]
+    if pattern == "*-":
+        length = "original_max_position_embeddings"
+        assert written.get(length, 8192) == section[length]
+        return
+    assert section["full_attention"] == {"rope_type": "default", "rope_theta": 500.0}
+    assert written["attn_rotary_emb"] == model.attn_head_dim // 2
+    theirs = transformers.AutoConfig.for_model(target.model_type, **written)
+    assert "full_attention" not in theirs.rope_parameters  # vLLM would take it for a layer's own
 
 
 def test_a_copy_that_transformers_saved_imports_as_the_same_weights(exported, tmp_path):

@@ -41,8 +41,8 @@ class Bamba(HybridPairs):
         return Unserved("it dropped Bamba after version 0.23")
 
     def unserved_by_llama_cpp(self, config: ModelConfig) -> Unserved | None:
-        if config.rotary_dim == 0:
-            return Unserved("it always gives Bamba rotary positions", is_silent=True)
+        if config.rotary_dim < config.attn_head_dim:
+            return Unserved("it rotates whole attention heads in Bamba", is_silent=True)
         return super().unserved_by_llama_cpp(config)
 
     def _write(self, config: ModelConfig) -> dict[str, Any]:

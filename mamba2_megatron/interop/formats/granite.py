@@ -89,9 +89,18 @@ class GraniteMoeHybrid(HybridPairs):
         return replace(fitted, config=filled)
 
     def unserved_by_llama_cpp(self, config: ModelConfig) -> Unserved | None:
-        if MAMBA not in config.pattern and config.rotary_dim == 0:
-            return Unserved("it adds rotary positions to a Granite with no Mamba-2", is_silent=True)
+        if MAMBA not in config.pattern and config.rotary_dim < config.attn_head_dim:
+            return Unserved("it rotates whole heads in a Granite with no Mamba-2", is_silent=True)
         return super().unserved_by_llama_cpp(config)
+
+    def llama_cpp_evidence(self, config: ModelConfig) -> str:
+        found = super().llama_cpp_evidence(config)
+        if not (config.rotary_dim and MAMBA in config.pattern):
+            return found
+        return (
+            f"{found} `save_pretrained` drops what its converter needs for the rotary positions, "
+            "so give a fine-tuned copy this config.json first."
+        )
 
     def _write(self, config: ModelConfig) -> dict[str, Any]:
         written = super()._write(config) | {
@@ -99,11 +108,12 @@ class GraniteMoeHybrid(HybridPairs):
             "attention_multiplier": config.attention_multiplier or config.attn_head_dim**-0.5,
             "position_embedding_type": "rope" if config.rotary_dim else "nope",
         }
-        if config.rotary_dim:
-            written |= rotary.write_rotary(config)
-        if config.rotary_dim == config.attn_head_dim and MAMBA in config.pattern:
+        if config.rotary_dim and MAMBA in config.pattern:
+            written |= rotary.write_hybrid_rotary(config)
             # llama.cpp's converter leaves out a hybrid's rotary positions unless Bamba is listed.
             written["architectures"] = [self.class_name, Bamba.class_name]
+        elif config.rotary_dim:
+            written |= rotary.write_rotary(config)
         if EXPERTS in config.pattern:
             aux_loss = config.moe.aux_loss_weight / _aux_loss_ratio(
                 config.pattern, config.moe.top_k

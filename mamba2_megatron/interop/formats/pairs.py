@@ -89,8 +89,6 @@ class HybridPairs(Pairs):
         return super()._write(config) | heads
 
     def unserved_by_llama_cpp(self, config: ModelConfig) -> Unserved | None:
-        if rotary.is_partial(config):
-            return Unserved("it cannot rotate only part of an attention head here", is_silent=True)
         if not heads_fill_the_width(config):
             return Unserved("it needs attention heads that add up to the model's width")
         if MAMBA not in config.pattern:

@@ -13,6 +13,7 @@ from mamba2_megatron.interop.formats.settings import Settings
 
 STOPPING_FACTOR = 1e20
 LARGEST_THETA = 1e30  # in fp32, with room for a wavelength
+LENGTH = "original_max_position_embeddings"  # the unit of the thresholds
 
 
 def is_partial(config: ModelConfig) -> bool:
@@ -47,9 +48,26 @@ def write_rotary(config: ModelConfig) -> dict[str, Any]:
         "factor": STOPPING_FACTOR,
         "low_freq_factor": low,
         "high_freq_factor": high,
-        "original_max_position_embeddings": 1,
+        LENGTH: 1,
     }
-    return write_section(theta, scaling) | {"rope_scaling": scaling}  # for 4.x
+    return write_section(theta, scaling) | {
+        "rope_scaling": scaling,  # for 4.x
+        LENGTH: 1,  # older converters of llama.cpp look only here, and else assume 8192
+    }
+
+
+def write_hybrid_rotary(config: ModelConfig) -> dict[str, Any]:
+    """llama.cpp has no Llama 3 scaling in a hybrid, but can rotate just the first pairs of a head.
+
+    Only its converter sees the entry that says so: transformers, and so vLLM, take `rope_scaling`
+    in place of the whole of `rope_parameters`.
+    """
+    written = write_rotary(config)
+    if is_partial(config):
+        plain = {"rope_type": "default", "rope_theta": config.rotary_base}
+        written["rope_parameters"]["full_attention"] = plain
+        written["attn_rotary_emb"] = config.rotary_dim
+    return written
 
 
 def write_section(theta: float, section: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +97,7 @@ def read_rotary(settings: Settings, head_dim: int) -> dict[str, Any]:
         return {"rotary_fraction": 1.0, "rotary_base": theta}
     if theta <= 1:
         raise section.refusal("rope_theta", "more than 1")
-    length = section.size("original_max_position_embeddings", 0)
+    length = (settings if LENGTH in settings.values else section).size(LENGTH, 0)
     turns = [length * theta ** (-i / head_dim) / math.tau for i in range(0, head_dim, 2)]
     turning = sum(count > section.get("high_freq_factor", 4.0) for count in turns)
     stopped = sum(count < section.get("low_freq_factor", 1.0) for count in turns)
