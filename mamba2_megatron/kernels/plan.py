@@ -19,7 +19,8 @@ class Launch:
         self.kernel = kernel
         self.grid = programs, 1, 1
         self.arguments = *arguments, *named  # a compiled kernel takes them only by position
-        self.options = options
+        # Triton 3.9 warns that 3.10 will stop fusing multiplies and adds unless it is asked to.
+        self.options = {"enable_fp_fusion": True, **options}
 
 
 class UnknownTensorError(Exception):

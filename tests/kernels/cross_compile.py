@@ -98,6 +98,7 @@ def compile_cases(capability, cases):
     def compile_only(self, *args, warmup, **options):
         kernel = launch(self, *args, warmup=True, **options)
         assert not unused_barriers(kernel), f"{kernel.name}: see `new_signals`"
+        assert kernel.metadata.enable_fp_fusion, kernel.name
         compiled.setdefault(kernel.hash, kernel)
 
     with (

@@ -27,7 +27,7 @@ def compiled(capability, cases):
     command = [sys.executable, "-m", "tests.kernels.cross_compile", str(capability)]
     done = subprocess.run(
         [*command, *map(json.dumps, cases)],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"},
         capture_output=True,
         text=True,
     )
