@@ -11,6 +11,7 @@ from mamba2_megatron.kernels.moe.tiles import (
     Tiling,
     dot,
     find_tile,
+    find_tokens,
     halves,
     load_block,
     load_rows,
@@ -57,9 +58,7 @@ def _project_in(
     expert, first, end, column = find_tile(Ends, E, W, BLOCK_R, BLOCK_W)
     if first >= end:
         return
-    row = first + tl.arange(0, BLOCK_R)[:, None]
-    choice = tl.load(ChoiceOfRow + row, row < end, 0)
-    tokens = X + (choice // K).to(tl.int64) * D
+    row, choice, tokens = find_tokens(X, ChoiceOfRow, first, end, K, D, BLOCK_R)
     total = tl.zeros((BLOCK_R, PARTS * BLOCK_W), tl.float32)
     for d in range(0, D, BLOCK_D):
         matrix = load_block(InProj, expert * PARTS, column, d, W, D, PARTS, BLOCK_W, BLOCK_D)
@@ -123,9 +122,7 @@ def _project_back(
     expert, first, end, column = find_tile(Ends, E, W, BLOCK_R, BLOCK_W)
     if first >= end:
         return
-    row = first + tl.arange(0, BLOCK_R)[:, None]
-    choice = tl.load(ChoiceOfRow + row, row < end, 0)
-    tokens = Dy + (choice // K).to(tl.int64) * D
+    row, choice, tokens = find_tokens(Dy, ChoiceOfRow, first, end, K, D, BLOCK_R)
     total = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
     for d in range(0, D, BLOCK_D):
         matrix = load_block(OutProj, expert, d, column, D, W, 1, BLOCK_D, BLOCK_W)

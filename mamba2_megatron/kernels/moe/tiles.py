@@ -102,6 +102,17 @@ def find_tile(
 
 
 @triton.jit
+def find_tokens(
+    Tokens: Pointer, ChoiceOfRow: Pointer, first: Int, end: Int, K: tl.constexpr, D: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> tuple[Block, Block, Block]:  # fmt: skip
+    """A tile's rows (BLOCK_R, 1), their choices, and their tokens' addresses in `Tokens` (T, D)."""
+    row = first + tl.arange(0, BLOCK_R)[:, None]
+    choice = tl.load(ChoiceOfRow + row, row < end, 0)
+    return row, choice, Tokens + (choice // K).to(tl.int64) * D
+
+
+@triton.jit
 def halves(tile: Block) -> tuple[Block, Block]:
     """The left and the right. On the tensor cores' layout, no value changes its thread."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
