@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 METRICS_FILE = "metrics.jsonl"  # a row for each step
 STATS_FILE = "stats.jsonl"  # per-layer statistics
 RESUMES_FILE = "resumes.jsonl"  # the steps that launches went on from
+ROW_FILES = METRICS_FILE, STATS_FILE, RESUMES_FILE
 
 Row = dict[str, Any]
 

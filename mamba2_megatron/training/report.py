@@ -21,6 +21,7 @@ from mamba2_megatron.runtime.distributed import DistributedRuntime
 from mamba2_megatron.training.metrics import (
     METRICS_FILE,
     RESUMES_FILE,
+    ROW_FILES,
     STATS_FILE,
     MetricsFile,
     Row,
@@ -44,7 +45,7 @@ class Report:
         self._runtime = runtime
         self._run_id = run_id
         run_dir = Path(config.run.dir)
-        names = (METRICS_FILE, STATS_FILE, RESUMES_FILE) if runtime.rank == 0 else ()
+        names = ROW_FILES if runtime.rank == 0 else ()
         self._files = {name: MetricsFile(run_dir, name) for name in names}
         self._tensorboard = None
         if runtime.rank == 0 and config.run.tensorboard:

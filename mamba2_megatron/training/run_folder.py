@@ -17,6 +17,8 @@ from mamba2_megatron.checkpoint.files import replace_file
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.errors import UserError, is_transient, with_retries
+from mamba2_megatron.training.metrics import ROW_FILES
+from mamba2_megatron.training.order_file import ORDER_FILE
 
 FORMAT_VERSION = 2
 RECORD = "run.json"
@@ -105,7 +107,7 @@ def _refuse_other_folders(path: Path) -> None:
             f"run.dir={path} is a checkpoint or an export, not a run folder. To resume, name the "
             "folder that holds checkpoints/. To start from these weights, use train.init_from."
         )
-    for name in ("config.yaml", "metrics.jsonl"):
+    for name in ("config.yaml", ORDER_FILE, *ROW_FILES):
         if (path / name).exists():
             raise UserError(
                 f"run.dir={path} is not a run folder (it has no {RECORD}), and its {name} would be "

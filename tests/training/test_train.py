@@ -119,8 +119,9 @@ def test_init_from_is_not_ignored_by_a_run_that_began_without_it(unbroken, halfw
     assert "train.init_from was None" in train(halfway, f"train.init_from={unbroken}", expect=2)
 
 
-def test_a_folder_that_is_not_a_run_is_left_alone(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "stats.jsonl", "data_order.json"])
+def test_a_folder_that_is_not_a_run_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("mine")
     assert "would be overwritten" in train(tmp_path, expect=2)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
