@@ -25,7 +25,7 @@ from mamba2_megatron.parallel.tensor import TensorParallel
 from mamba2_megatron.parallel.transfer import RunEagerly, connect
 from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend
 from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
-from mamba2_megatron.training.replay import Replayer
+from mamba2_megatron.training.replay import Replayer, Rounds
 from mamba2_megatron.training.sharding import allocate_weights
 from mamba2_megatron.training.stages import Stages
 from mamba2_megatron.training.statistics import LayerStatistics
@@ -109,12 +109,10 @@ class TrainStep:
         adding_at_once = self.weights.small.adding_at_once
         self._stages = Stages(self.model, layers, adding_at_once, self.statistics, z_loss)
         has_graphs = cuda_graphs and (graph_backend is not None or device.type == "cuda")
-        self._replayer = Replayer(
-            self._stages,
-            self._pipeline,
-            self.graph,
-            lambda packed: has_graphs and config.can_replay(precision, packed),
+        rounds = Rounds(
+            self.graph, lambda packed: has_graphs and config.can_replay(precision, packed)
         )
+        self._replayer = Replayer(self._stages, self._pipeline, rounds)
         if seed is not None:
             self.load(lambda part: part.initial(seed))
 

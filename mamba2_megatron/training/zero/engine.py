@@ -26,6 +26,7 @@ from mamba2_megatron.parallel.transfer import start_reading
 from mamba2_megatron.training.cuda_graph import CudaGraphs, GraphBackend
 from mamba2_megatron.training.engine import StepResult
 from mamba2_megatron.training.micro_batch import pad_to_most_rows, split_batch
+from mamba2_megatron.training.replay import Rounds
 from mamba2_megatron.training.source_losses import source_losses, source_totals
 from mamba2_megatron.training.statistics import LayerStatistics
 from mamba2_megatron.training.step import DTYPES
@@ -101,11 +102,11 @@ class ZeroEngine:
         if isinstance(self.model, StagedModel):
             train = config.train
             has_graphs = train.cuda_graphs and (graph_backend is not None or device.type == "cuda")
-            self.model.cut(
-                settings["zero_optimization"]["reduce_bucket_size"],
+            rounds = Rounds(
                 TimedGraph(graph_backend or CudaGraphs(), self._stopwatch),
                 lambda packed: has_graphs and config.model.can_replay(train.precision, packed),
             )
+            self.model.cut(settings["zero_optimization"]["reduce_bucket_size"], rounds)
         else:  # inside DeepSpeed's hooks, which gather. Only the forward pass can be timed so
             for block in language_model.blocks:
                 block.register_forward_pre_hook(self._stopwatch.resume)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mamba2_megatron.training.cuda_graph import SegmentedCudaGraph
 from mamba2_megatron.training.micro_batch import MicroBatch
+from mamba2_megatron.training.replay import Rounds
 from mamba2_megatron.training.stages import Stages
 from mamba2_megatron.training.zero.model import ZeroModel, views
 
@@ -37,13 +37,8 @@ def runs_within(sizes: Sequence[int], limit: int) -> list[range]:
 class StagedModel(ZeroModel):
     """Call `cut` once DeepSpeed has moved the parameters into its flat buffers."""
 
-    def cut(
-        self, bucket_size: int, graph: SegmentedCudaGraph, can_replay: Callable[[bool], bool]
-    ) -> None:
-        """`can_replay` says whether graphs are allowed, given whether the documents are packed."""
-        self._graph = graph
-        self._can_replay = can_replay
-        self._batch: MicroBatch | None = None  # at the addresses that the graphs read
+    def cut(self, bucket_size: int, rounds: Rounds) -> None:
+        self._rounds = rounds
         self._d_residual: Tensor | None = None  # from one stage's backward pass to the next
         self._aliases = self._give_the_layers_aliases()
 
@@ -75,20 +70,13 @@ class StagedModel(ZeroModel):
         """Both results hold the cross-entropy, and have the gradient of what is minimised."""
         if not torch.is_grad_enabled():
             return self._validate(batch)
-        is_new = self._batch is None or self._batch.layout() != batch.layout()
-        if self._batch is None or is_new:
-            self._batch = batch.clone()
-        else:
-            self._batch.copy_(batch)
-        if is_new or not self._can_replay(batch.is_packed):
-            self._graph.reset()
-        elif not self._graph.is_recorded:
-            self._graph.record()
-        self._graph.call(partial(self._forward, self._batch), None)
+        self._rounds.begin([batch])
+        (fixed,), graph = self._rounds.batches, self._rounds.graph
+        graph.call(partial(self._forward, fixed), None)
 
-        loss = batch.losses.copy_(self._batch.losses).sum()
+        loss = batch.losses.copy_(fixed.losses).sum()
         for stage, parameters in enumerate(self._by_stage):
-            backward = partial(self._graph.call, partial(self._backward, self._batch, stage), None)
+            backward = partial(graph.call, partial(self._backward, fixed, stage), None)
             loss = _Stage.apply(loss, backward, *parameters)
         return loss.expand(2)
 
