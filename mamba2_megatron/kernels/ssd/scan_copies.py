@@ -65,7 +65,7 @@ def _chunk_steps(steps: Steps, segment: Segment, turn: Int, REVERSE: tl.constexp
     at = segment.head * segment.chunks * CHUNK + t
     Documents = steps.documents + segment.b.to(gl.int64) * segment.chunks * CHUNK + t
     q = gl.arange(0, HALF, gl.BlockedLayout([2], [32], [1], [0]))
-    halves = ()  # type: tuple[Block, ...]
+    halves = ()  # type: tuple[tl.tuple, ...]
     for start in gl.static_range(0, CHUNK, HALF):
         LogDecay, Dt = steps.log_decay + at + start, steps.dt + at + start
         halves += ((
