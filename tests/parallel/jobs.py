@@ -1,5 +1,6 @@
 """A small training run that any layout can do, and the means to compare two of them."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from unittest import mock
@@ -108,7 +109,7 @@ def train(run, **options):
     step = run.build(seed=None, **options)
     step.load(wake_the_state)
     masters = [local(p).detach() for p in step.parameters.values()]
-    report = {"loss": [], "norm": []}
+    report = {"loss": [], "norm": [], "gradients by step": []}
     for index in range(run.steps):
         recording = traffic.record() if run.device == "cpu" else nullcontext()
         with run.scheduling(), recording as launches:
@@ -118,6 +119,7 @@ def train(run, **options):
         report["norm"].append(norm.item())
         report["launches"] = launches
         report["gradients"] = boxes({name: p.grad for name, p in step.parameters.items()})
+        report["gradients by step"].append(report["gradients"])
         for master, parameter in zip(masters, step.parameters.values(), strict=True):
             master -= 0.005 * local(parameter.grad)
     report["weights"] = boxes(step.parameters)
@@ -139,8 +141,19 @@ def join(model, boxes_by_rank):
     return whole
 
 
-def errors(model, reports, expected):
-    """The relative error of the losses, the norms, and each gradient and weight."""
+def errors(model, reports, expected, every_step=False):
+    """The relative error of the losses, the norms, and each gradient and weight.
+
+    A gradient is the last step's, or with `every_step` those of all the steps, stacked.
+    """
+
+    def whole(some, key):
+        if key == "weights" or not every_step:
+            return join(model, [report[key] for report in some])
+        by_rank = (report["gradients by step"] for report in some)
+        steps = [join(model, pieces) for pieces in zip(*by_rank, strict=True)]
+        return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+
     found = {}
     for key in ("loss", "norm"):
         assert all(report[key] == reports[0][key] for report in reports), f"ranks differ in {key}"
@@ -148,8 +161,8 @@ def errors(model, reports, expected):
             abs(a / b - 1) for a, b in zip(reports[0][key], expected[key], strict=True)
         )
     for key in ("gradients", "weights"):
-        ours = join(model, [report[key] for report in reports])
-        for name, theirs in join(model, [expected[key]]).items():
+        ours = whole(reports, key)
+        for name, theirs in whole([expected], key).items():
             error = (ours[name] - theirs).norm()
             found[f"{key} of {name}"] = (error / theirs.norm()).item() if error else 0.0
     return found
@@ -167,15 +180,11 @@ def assert_same_bits(eager, replayed):
         torch.testing.assert_close(replayed[key], eager[key], rtol=0, atol=0)
 
 
-def assert_as_accurate(model, reports, one_process, exact, pooled=()):
-    """In bf16, a layout may stray from fp32 about as far as one process does, tensor by tensor.
-
-    Gradients whose names end in one of `pooled` share the largest of their allowances.
-    """
-    allowed = errors(model, [one_process], exact)
-    names = [k for k in allowed if k.startswith("gradients") and k.endswith(pooled)]
-    allowed |= dict.fromkeys(names, max((allowed[k] for k in names), default=0))
+def assert_as_accurate(model, reports, one_process, exact, every_step=False, at_most=math.inf):
+    """In bf16, a layout may stray from fp32 about as far as one process does, tensor by tensor."""
+    allowed = errors(model, [one_process], exact, every_step)
     assert allowed["loss"] < 0.01 and allowed["norm"] < 0.05
-    found = errors(model, reports, exact)
-    wrong = {k: (e, allowed[k]) for k, e in found.items() if not e < 3 * allowed[k] + 0.04}
+    found = errors(model, reports, exact, every_step)
+    bounds = {k: min(3 * error + 0.04, at_most) for k, error in allowed.items()}
+    wrong = {k: (error, bounds[k]) for k, error in found.items() if not error < bounds[k]}
     assert not wrong, wrong

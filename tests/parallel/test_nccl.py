@@ -6,13 +6,15 @@ This shows that the layouts are right and do not deadlock. It says nothing of sp
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import product
+from statistics import fmean
 
 import pytest
 import torch
 
 from mamba2_megatron.config.model import ModelConfig
 from tests.parallel.delays import train_with_delays
-from tests.parallel.jobs import Run, assert_as_accurate, assert_same_bits, train
+from tests.parallel.jobs import Run, assert_as_accurate, assert_same_bits, errors, train
 from tests.ranks import Ranks
 
 # The real head and state sizes, which the kernels' own tests compile too.
@@ -83,12 +85,63 @@ def test_the_same_on_gloo(ranks, exact, layout):
     assert_as_accurate(MODEL, ranks.run(run.world_size, train, run), train(RUN), exact)
 
 
+def fp8_runs(on_ranks, seq_len):
+    """On a mixed layout, in one process, and in fp32.
+
+    One head can dominate a per-head gradient, whose error in one batch is then mostly chance.
+    """
+    sizes = f"steps=6 micro_batch=2 seq_len={seq_len}"
+    layouts = "tp=2 sp=1 cp=2 keep_gathered=0 recompute=full", "dp=1"
+    mixed, (alone,) = (on_ranks(train, f"{layout} {sizes} precision=fp8") for layout in layouts)
+    return mixed, alone, train(RUN.on(f"{sizes} precision=fp32"))
+
+
+def assert_as_accurate_in_fp8(mixed, alone, exact):
+    """Three times FP8's own error could hide a gradient of half the size, hence `at_most`."""
+    assert_as_accurate(MODEL, mixed, alone, exact, every_step=True, at_most=0.4)
+
+
 @pytest.mark.gpu
-def test_fp8_on_a_mixed_layout(on_nccl, exact):
-    layouts = "tp=2 sp=1 cp=2 keep_gathered=0 recompute=full precision=fp8", "dp=1 precision=fp8"
-    mixed, (alone,) = (on_nccl(train, layout) for layout in layouts)
-    # These have four values each, so in FP8 one's error varies tenfold from batch to batch.
-    assert_as_accurate(MODEL, mixed, alone, exact, pooled=(".A_log", ".dt_bias", ".D"))
+def test_fp8_on_a_mixed_layout(on_nccl):
+    assert_as_accurate_in_fp8(*fp8_runs(on_nccl, RUN.seq_len))
+
+
+@pytest.fixture(scope="module")
+def fp8_on_gloo(ranks):
+    def on_gloo(job, layout):
+        run = RUN.on(layout)
+        return ranks.run(run.world_size, job, run)
+
+    return fp8_runs(on_gloo, seq_len=64)
+
+
+@pytest.mark.slow
+def test_fp8_on_gloo(fp8_on_gloo):
+    assert_as_accurate_in_fp8(*fp8_on_gloo)
+
+
+@pytest.mark.slow
+def test_in_fp8_a_per_head_gradient_of_the_wrong_scale_is_noticed(fp8_on_gloo):
+    mixed, alone, exact = fp8_on_gloo
+    for layer, parameter, factor in product((0, 3), ("A_log", "dt_bias", "D"), (0.5, 2)):
+        name = f"layers.{layer}.mixer.{parameter}"
+
+        def scaled(gradients, name=name, factor=factor):
+            return gradients | {name: (gradients[name][0], factor * gradients[name][1])}
+
+        key = "gradients by step"
+        faulty = [report | {key: list(map(scaled, report[key]))} for report in mixed]
+        with pytest.raises(AssertionError, match=f"gradients of {name}"):
+            assert_as_accurate_in_fp8(faulty, alone, exact)
+
+
+@pytest.mark.slow
+def test_in_fp8_a_shared_group_adds_no_noise_to_what_the_norm_cancels(fp8_on_gloo):
+    """B and C scale every head at once. Dividing after `out_proj` would give about 1.3."""
+    mixed, alone, exact = fp8_on_gloo
+    ours, theirs = (errors(MODEL, some, exact, every_step=True) for some in (mixed, [alone]))
+    keys = [key for key in ours if key.startswith("gradients") and key.endswith((".B", ".C"))]
+    assert fmean(ours[key] / theirs[key] for key in keys) < 1.15
 
 
 @contextmanager
@@ -180,11 +233,3 @@ def step_with_waits_forbidden(run):
 @pytest.mark.parametrize("layout", ["dp=1", "cp=2", "pp=2"])
 def test_a_step_never_waits_for_the_gpu(on_nccl, layout):
     assert min(on_nccl(step_with_waits_forbidden, layout)) > 0
-
-
-@pytest.mark.slow
-def test_fp8_on_gloo(ranks):
-    run = replace(RUN, precision="fp8", seq_len=64)
-    mixed = run.on("tp=2 sp=1 cp=2 keep_gathered=0 recompute=full")
-    exact = train(replace(run, precision="fp32"))
-    assert_as_accurate(MODEL, ranks.run(4, train, mixed), train(run), exact)

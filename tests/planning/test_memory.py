@@ -26,6 +26,11 @@ def test_a_layer_saves_the_planned_bytes(kind, variant):
     assert_saved_bytes_match(f"pattern={kind * 3} {variant}")
 
 
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+def test_so_does_a_shared_group_in_fp8(recompute):
+    assert_saved_bytes_match(f"pattern=MMM tp=2 precision=fp8 recompute={recompute}")
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_random_layers_save_the_planned_bytes():

@@ -73,6 +73,7 @@ def really_sent(settings):
         "tp=2 sp=true n_groups=2 recompute=full",
         "tp=4 sp=true attn_kv_heads=4",
         "tp=2 sp=true dp=2",
+        "tp=2 sp=true pattern=MM precision=fp8 recompute=full",
         "tp=2 pattern=- seq_len=2100",  # two chunks of logits
         "cp=2",
         "cp=2 recompute=selective reset_at_documents=true",

@@ -139,6 +139,15 @@ def test_they_are_the_same_on_any_layout(ranks, layout, model):  # noqa: F811
         assert row == pytest.approx(expected, rel=2e-4)
 
 
+@pytest.mark.slow
+def test_so_is_fp8_saturation_though_ranks_share_a_group(ranks):  # noqa: F811
+    model = "model.pattern=M*-", "train.precision=fp8"
+    expected = observed_step(*model)
+    row, _ = ranks.run(2, observed_step, *model, *parallel("tp=2 sp=true"))
+    for key in (f"fp8_saturation/layers.{index}" for index in range(3)):
+        assert row[key] == pytest.approx(expected[key], rel=0.02)
+
+
 def at_each_zero_stage():
     return [observed_step(*parallel(f"engine=deepspeed zero_stage={n}")) for n in (1, 2, 3)]
 

@@ -36,6 +36,7 @@ from mamba2_megatron.model.mix import NO_LIMIT, MixWeights, mix, mix_token
 from mamba2_megatron.model.mixer import Mixer, MixerOutput, unwrapped
 from mamba2_megatron.model.past import CachedPast, Past
 from mamba2_megatron.model.sequence import SequenceContext
+from mamba2_megatron.parallel.backlog import Backlog
 from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
 from mamba2_megatron.parallel.documents import PackedDocuments
 from mamba2_megatron.parallel.linear import (
@@ -45,6 +46,7 @@ from mamba2_megatron.parallel.linear import (
     output_gradient_caster_of,
 )
 from mamba2_megatron.parallel.param_spec import ROW_ALIGNMENT, ParamSpec
+from mamba2_megatron.parallel.tensor import TensorParallel
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +104,11 @@ class Mamba2(Mixer):
         self.tp = compute.tp
         self.widths = whole.on_each_of(self.tp.size)
         self.shares_group = _shares_group(ngroups, self.tp.size)
-        # Only the trainer is sure to take a `MixerOutput`. FP8 needs a normalised input.
+        # The norm's scale is one number a token, so it can wait until after `out_proj`, but not in
+        # FP8. Tokens of any size would share one scale, and the two halves of the norm's gradient,
+        # which should cancel, would be rounded apart.
+        self.divides_first = self.shares_group and compute.fp8
+        # Only the trainer is sure to take a `MixerOutput`.
         self.may_delay = (
             compute.gradient_accumulation_fusion and not compute.fp8 and self.tp.size == 1
         )
@@ -128,7 +134,8 @@ class Mamba2(Mixer):
         self.A_log = nn.Parameter(torch.empty(H, **factory))
         self.D = nn.Parameter(torch.empty(H, **factory))
         self.norm = nn.RMSNorm(self.widths.inner, norm_eps, **factory)
-        self.out_proj = RowParallelLinear(out_proj, compute, recast_input=recompute, **factory)
+        recast_input = recompute and not self.divides_first
+        self.out_proj = RowParallelLinear(out_proj, compute, recast_input=recast_input, **factory)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -152,15 +159,16 @@ class Mamba2(Mixer):
             shares_group=self.shares_group,
             may_delay=self.may_delay,
             recompute=self.recompute,
-            caster=input_caster_of(self.out_proj),
+            caster=None if self.shares_group else input_caster_of(self.out_proj),
             gradient_caster=output_gradient_caster_of(self.in_proj),
         )
         if per_token is None:
             return self.out_proj(y)
-        # The norm's scale is one number a token, so it can wait until after the projection.
         if not self.shares_group:
             return MixerOutput(self.out_proj(y), scale=per_token)
         divide = partial(divide_by_rms, width=self.d_inner, eps=self.norm_eps)
+        if self.divides_first:
+            return self.out_proj(divide(y, _sum_over_ranks(self.tp, per_token)))
         return self.out_proj.forward_and_sum(y, per_token, then=divide)
 
     def fused_decode(
@@ -195,6 +203,12 @@ class Mamba2(Mixer):
 def _shares_group(groups: int, tp: int) -> bool:
     """With one group, every rank computes B and C, and the norm spans all the ranks."""
     return groups == 1 and tp > 1
+
+
+def _sum_over_ranks(tp: TensorParallel, values: Tensor) -> Tensor:
+    """An all-reduce each way. It is too short to hide a matmul, so it leaves the backlog alone."""
+    tp = replace(tp, sequence=False, backlog=Backlog())
+    return tp.gather_input(tp.reduce_output(values.clone()))
 
 
 class Mamba2Cache(NamedTuple):
@@ -318,7 +332,8 @@ class Mamba2Kind(SsdKind):
         P = widths.head_dim
         scans = shape.itemsize == 2 and max(P, widths.d_state) <= WIDEST_SCAN
         convolves = one_node and scans and P == 64  # x, in the scan
-        gates = convolves and self.config.n_groups == 1 and not shape.fp8  # there too
+        divides_first = shares_group and shape.fp8
+        gates = convolves and self.config.n_groups == 1 and (shares_group or not shape.fp8)  # too
 
         saved = projected + convolved + x
         scratch = projected + convolved + states + 6 * plane  # gradients, in SSD's backward pass
@@ -332,7 +347,9 @@ class Mamba2Kind(SsdKind):
             scratch += states + 5 * plane
             saved += FP32 * one_state * (shape.cp > 1)  # the state that came from the rank before
         else:
-            saved += states + 5 * plane + shape.fp8 * shape.linear_input(widths.inner)
+            saved += states + 5 * plane
+        if divides_first or not selective:
+            saved += shape.fp8 * shape.linear_input(widths.inner)
 
         # A tile of up to 64 channels costs three eighths of its time, however narrow it is.
         # The scan takes a wider head whole.
@@ -357,7 +374,12 @@ class Mamba2Kind(SsdKind):
             ops.append(shape.elementwise(widths.inner, widths.inner))
             relay = Transfer("cp", Collective.RELAY, FP32 * one_state)
             transfers = [shape.halo(self.config.d_conv, widths.conv_dim), relay]
-        if shares_group:  # the squares are appended to the output, which is saved and then divided
+        if divides_first:
+            ops.append(shape.elementwise(2 * widths.inner, 3 * widths.inner))
+            transfers.append(Transfer("tp", Collective.ALL_REDUCE, FP32 * shape.tokens))
+        elif (
+            shares_group
+        ):  # the squares are appended to the output, which is saved and then divided
             output, share = shape.column * shape.d_model, shape.itemsize * shape.residual
             ops.append(Op(Kernels(2 * output + 2 * share, 12), Kernels(3 * share, 10)))
             saved += share
@@ -371,5 +393,5 @@ class Mamba2Kind(SsdKind):
             recomputed=[ssd(1.6, 1.1, 3)],
             launching_recomputed=0.2e-3,
             recasts_inputs=selective,
-            sums_scalars=shares_group,
+            sums_scalars=shares_group and not divides_first,
         )
