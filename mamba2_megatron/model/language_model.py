@@ -20,6 +20,8 @@ from mamba2_megatron.parallel.embedding import VocabParallelEmbedding
 from mamba2_megatron.parallel.linear import ColumnParallelLinear
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role, by_parameter
 
+IGNORE_INDEX = -100
+
 
 class LanguageModel(nn.Module):
     """Token ids (b, T) -> logits (b, T, V).
@@ -95,8 +97,11 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         """The sum of the tokens' cross-entropies, z-losses and auxiliary losses, by `weights`.
 
-        Unlike `forward`, it never holds all the logits.
+        Unlike `forward`, it never holds all the logits. A target of -100 is left out, as in torch.
+        Any other outside the vocabulary gives NaN, since an error would wait for the device.
         """
+        is_known = (targets >= 0) & (targets < self.config.vocab_size)
+        weights = torch.where(targets == IGNORE_INDEX, 0, weights.where(is_known, torch.nan))
         hidden = self.run_layers(self.embed(tokens), self.context(documents, tokens.device))
         loss = self.cross_entropy(hidden, targets, weights, z_loss).total
         aux_loss = self.aux_loss(hidden, weights)

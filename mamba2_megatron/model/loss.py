@@ -121,11 +121,20 @@ class _Loss(torch.autograd.Function):
         device = hidden.device.type
         wide = torch.promote_types(weight.dtype, torch.float32)
         d_weight = torch.zeros_like(weight, dtype=wide) if differentiate else None
+        unit = None
+        if hidden.dtype == torch.float16:
+            # The gradients are found before any loss scale is known, and must not underflow.
+            unit = weights.abs().max().to(wide).clamp(min=torch.finfo(wide).tiny)
+            weights = weights.to(wide) / unit
         with torch.autocast(device, enabled=False):  # the norm before has chosen the dtype
             losses, z_losses, d_hidden = token_losses(
                 hidden, weight.to(hidden.dtype), targets, weights, vocab_size, tp, d_weight, z_loss
             )
-        ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
+        d_weight = None if d_weight is None else d_weight.to(weight.dtype)
+        ctx.save_for_backward(d_hidden, d_weight, unit)
+        if unit is not None:
+            losses = losses * unit
+            z_losses = None if z_losses is None else z_losses * unit
         rows = losses.sum(dim=1)
         plain = rows.sum()
         z_sum = None if z_losses is None else z_losses.sum()
@@ -135,7 +144,8 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, factor: Tensor, *_: object) -> tuple[Tensor | None, ...]:
-        d_hidden, d_weight = ctx.saved_tensors
+        d_hidden, d_weight, unit = ctx.saved_tensors
+        factor = factor if unit is None else factor * unit
         return d_hidden * factor, d_weight * factor, None, None, None, None, None, None
 
 

@@ -44,6 +44,29 @@ def test_it_runs_under_autocast(batch):
     assert relative_error(ours, exact) < 1e-2 and relative_error(found, expected) < 5e-2
 
 
+def test_a_loss_scale_saves_fp16s_small_gradients(batch):
+    tokens, documents, weights = batch
+    model, weights = LanguageModel(HYBRID), weights * 2**-19
+    with torch.autocast("cpu", torch.float16):
+        ours = model.loss(tokens[:, :-1], tokens[:, 1:], weights, documents, z_loss=1e-9)
+    exact = by_torch(model, tokens, documents, weights)
+    found, expected = (torch.autograd.grad(x * 2**16, model.head_weight)[0] for x in (ours, exact))
+    assert relative_error(ours, exact) < 1e-3 and relative_error(found, expected) < 1e-2
+
+
+def test_a_target_of_minus_100_is_ignored_as_in_torch(batch):
+    tokens, _, weights = batch
+    model, inputs, targets = LanguageModel(HYBRID), tokens[:, :-1], tokens[:, 1:].clone()
+    targets[:, ::2] = -100
+    ours = model.loss(inputs, targets, weights)
+    exact = (F.cross_entropy(model(inputs).mT, targets, reduction="none") * weights).sum()
+    found, expected = (torch.autograd.grad(x, model.head_weight)[0] for x in (ours, exact))
+    assert relative_error(ours, exact) < 1e-6 and relative_error(found, expected) < 1e-5
+    for wrong in -1, HYBRID.vocab_size:
+        targets[0, 0] = wrong
+        assert model.loss(inputs, targets, torch.ones_like(weights)).isnan()
+
+
 def test_the_train_step_takes_the_weights_too(batch):
     tokens, documents, weights = batch
     step, model = Run().build(), LanguageModel(HYBRID)
