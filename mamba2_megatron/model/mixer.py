@@ -37,6 +37,8 @@ class Mixer(nn.Module):
     Attributes:
         param_specs: every parameter and buffer of the mixer and its submodules.
         observed: the names of the tensors that it gives to `context.observer`, if there is one.
+        unobserved: linear layers that `fp8_saturation` leaves out, as their input depends on the
+            layout.
         has_aux_loss: whether it returns one.
         statistic_shapes: of the statistics that it returns, by name.
         takes_chunks: it only passes `u` to one `ColumnParallelLinear`, and returns what its
@@ -46,6 +48,7 @@ class Mixer(nn.Module):
 
     param_specs: list[ParamSpec]
     observed: tuple[str, ...] = ()
+    unobserved: tuple[str, ...] = ()
     has_aux_loss = False
     takes_chunks = False
     statistic_shapes: Mapping[str, tuple[int, ...]] = {}

@@ -40,6 +40,7 @@ class Observer:
             module: f"{name}.input"
             for name, module in modules
             if isinstance(module, ParallelLinear) and module.compute.fp8
+            if name not in block.mixer.unobserved
         }
         self.names = ["residual", "output", *block.mixer.observed]
         # For each tensor seen: its count, its norm and its largest magnitude.
@@ -87,7 +88,8 @@ def _after_layer(
     observer.record(
         "residual", hidden.residual if multiplier == 1 else hidden.residual * multiplier
     )
-    observer.record("output", hidden.update)
+    scale = hidden.update_scale
+    observer.record("output", hidden.update if scale is None else hidden.update * scale[..., None])
     return hidden
 
 

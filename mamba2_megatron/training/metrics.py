@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 from mamba2_megatron.checkpoint.files import replace_file
 from mamba2_megatron.errors import with_retries
@@ -30,7 +30,9 @@ class MetricsFile:
         lost = (key for key, x in row.items() if isinstance(x, float) and not math.isfinite(x))
         row = row | dict.fromkeys(lost)
         with self._open() as file:
-            file.write(json.dumps(row) + "\n")
+            file.seek(max(file.tell() - 1, 0))
+            is_torn = file.read(1) not in (b"", b"\n")  # by a kill, or a write that failed
+            file.write(b"\n" * is_torn + json.dumps(row).encode() + b"\n")
 
     def sync(self) -> None:
         """Call before a save, so that no checkpoint is ahead of the rows on disk."""
@@ -53,9 +55,8 @@ class MetricsFile:
             logger.info("Moved %d rows after step %d to %s.", len(dropped), step, abandoned)
         replace_file(self._path, b"".join(kept))
 
-    def _open(self) -> TextIO:
-        """Only this is retried: a write that failed halfway would leave a torn row."""
-        return with_retries(lambda: self._path.open("a"), f"open {self._path}")
+    def _open(self) -> BinaryIO:
+        return with_retries(lambda: self._path.open("a+b"), f"open {self._path}")
 
 
 def read_rows(run_dir: Path, name: str = METRICS_FILE) -> Iterator[Row]:

@@ -5,26 +5,34 @@ their own, as validation takes one, and the gradients' norms are those that clip
 """
 
 import math
+from collections import deque
+from pathlib import Path
 
 import torch
 
 from mamba2_megatron.data.samples import Batch
+from mamba2_megatron.errors import with_retries
 from mamba2_megatron.model.observer import observing, summarise
 from mamba2_megatron.training.diagnosis import blame
 from mamba2_megatron.training.engine import Engine, StepResult
 from mamba2_megatron.training.layer_norms import LayerNorms
-from mamba2_megatron.training.metrics import Row
+from mamba2_megatron.training.metrics import STATS_FILE, Row, read_rows
 from mamba2_megatron.training.statistics import by_layer
 
 
 class Monitor:
-    """Every method is collective. Rows have keys such as grad_norm/layers.3."""
+    """Every method is collective. Rows have keys such as grad_norm/layers.3.
 
-    def __init__(self, engine: Engine, device: torch.device) -> None:
+    Args:
+        run_dir: where to find earlier statistics. Only the rank that logs needs them.
+    """
+
+    def __init__(self, engine: Engine, device: torch.device, run_dir: Path | None = None) -> None:
         self._engine = engine
         self._device = device
         self._norms = LayerNorms(engine, device)
-        self._recorded: Row = {}
+        self._run_dir = run_dir
+        self._recorded = with_retries(self._last_stored, f"read {STATS_FILE}")
         self._last_good: tuple[int, StepResult] | None = None
 
     def step(self, batch: Batch, lr: float, sample: Batch) -> tuple[StepResult, Row]:
@@ -46,8 +54,8 @@ class Monitor:
             self._recorded = row | {"step": step}
 
     def forget(self) -> None:
-        """After a rollback."""
-        self._recorded = {}
+        """After a rollback, once the undone steps have left the run folder's files."""
+        self._recorded = with_retries(self._last_stored, f"read {STATS_FILE}")
         self._last_good = None
 
     def diagnose(self, batch: Batch | None, result: StepResult) -> tuple[Row, str]:
@@ -64,8 +72,15 @@ class Monitor:
             before = self._gradients(good) | {"step": step}
         sentence = blame([*weights], row, self._recorded, before)
         if batch and not math.isfinite(result.loss) and all(map(math.isfinite, row.values())):
-            sentence += " The loss was not, so look at the LM head, or for a faulty GPU."
+            sentence += " Only the loss is not finite, so look at the LM head, or for a faulty GPU."
         return row | by_layer(result.statistics), sentence
+
+    def _last_stored(self) -> Row:
+        """Not a row of `diagnose`, which has no updates, nor one with a value that was lost."""
+        rows = read_rows(self._run_dir, STATS_FILE) if self._run_dir else ()
+        updated = (row for row in rows if any(key.startswith("update_norm/") for key in row))
+        last = deque((row for row in updated if None not in row.values()), maxlen=1)
+        return last[0] if last else {}
 
     def _activations(self, batch: Batch) -> Row:
         with observing(self._engine.language_model) as observers:

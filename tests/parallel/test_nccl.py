@@ -137,11 +137,11 @@ def test_in_fp8_a_per_head_gradient_of_the_wrong_scale_is_noticed(fp8_on_gloo):
 
 @pytest.mark.slow
 def test_in_fp8_a_shared_group_adds_no_noise_to_what_the_norm_cancels(fp8_on_gloo):
-    """B and C scale every head at once. Dividing after `out_proj` would give about 1.3."""
+    """B and C scale every head at once. Dividing after `out_proj` would give about 1.2."""
     mixed, alone, exact = fp8_on_gloo
     ours, theirs = (errors(MODEL, some, exact, every_step=True) for some in (mixed, [alone]))
     keys = [key for key in ours if key.startswith("gradients") and key.endswith((".B", ".C"))]
-    assert fmean(ours[key] / theirs[key] for key in keys) < 1.15
+    assert fmean(ours[key] / theirs[key] for key in keys) < 1.12
 
 
 @contextmanager

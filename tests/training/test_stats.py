@@ -10,12 +10,14 @@ import torch.nn.functional as F
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.data.samples import Batch
+from mamba2_megatron.model.mixer import MixerOutput
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.training import step as step_module
 from mamba2_megatron.training.diagnosis import blame
 from mamba2_megatron.training.engine import TorchEngine
 from mamba2_megatron.training.layer_norms import layer_of
 from mamba2_megatron.training.libraries import import_deepspeed
+from mamba2_megatron.training.metrics import STATS_FILE, MetricsFile, read_rows
 from mamba2_megatron.training.monitor import Monitor
 from mamba2_megatron.training.stopwatch import Stopwatch
 from tests.model import oracle
@@ -112,6 +114,16 @@ def test_each_statistic_follows_its_definition():
     losses = F.cross_entropy(logits.transpose(1, 2), batch.tokens[:, 1:], reduction="none")
     by_source = {index: losses[index == SOURCES].mean().item() for index in (0, 2)}
     assert result.source_losses == pytest.approx(by_source, rel=1e-5)
+
+
+def test_an_output_is_measured_with_the_scale_that_is_still_to_come():
+    engine, config, mesh = build("model.pattern=-")
+    monitor, batch = Monitor(engine, torch.device("cpu")), batch_of(config, 0, mesh)
+    plain = monitor._activations(batch)
+    engine.language_model.blocks[0].mixer.register_forward_hook(
+        lambda _mixer, _inputs, y: MixerOutput(y / 4, scale=torch.full(y.shape[:2], 4.0))
+    )
+    assert monitor._activations(batch) == pytest.approx(plain)
 
 
 def parallel(layout):
@@ -264,6 +276,32 @@ def test_a_skipped_step_is_blamed_on_the_layer_that_overflowed():
     assert result.skipped
     _, sentence = Monitor(engine, torch.device("cpu")).diagnose(batch, result)
     assert sentence == "The first layer that went wrong is layers.1: its output_rms is not finite."
+
+
+def test_after_a_resume_or_a_rollback_sizes_are_compared_with_the_stored_ones(tmp_path):
+    engine, config, mesh = build("model.pattern=--")
+    batch, file = batch_of(config, 0, mesh), MetricsFile(tmp_path, STATS_FILE)
+    earlier = Monitor(engine, torch.device("cpu"))
+    result, row = earlier.step(batch, 0.0, batch)
+    engine.model.parameters["layers.1.mixer.out_proj.weight"].detach().mul_(100)
+    engine.model.weights.discard_opening()
+    file.append({"step": 5} | row)
+    file.append({"step": 10} | row)
+    file.append({"step": 12} | earlier.diagnose(batch, result)[0])
+    file.append({"step": 15} | dict.fromkeys(row, math.nan))
+
+    monitor = Monitor(engine, torch.device("cpu"), tmp_path)
+    for step in 10, 5:
+        _, sentence = monitor.diagnose(batch, result)
+        assert "went wrong is layers.1" in sentence and sentence.endswith(f"of step {step}.")
+        file.rewind(5)
+        monitor.forget()
+
+
+def test_a_row_that_was_cut_short_does_not_spoil_the_next(tmp_path):
+    (tmp_path / STATS_FILE).write_text('{"step": 1}\n{"step": 2, "lo')
+    MetricsFile(tmp_path, STATS_FILE).append({"step": 2})
+    assert list(read_rows(tmp_path, STATS_FILE)) == [{"step": 1}, {"step": 2}]
 
 
 def layer_row(step, **by_name):
