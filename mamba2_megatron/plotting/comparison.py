@@ -1,6 +1,7 @@
 """Runs side by side: one measure of perplexity for all, and which runs make a scaling curve."""
 
 import logging
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -79,7 +80,8 @@ def compare(runs: list[History], source: str | None) -> Comparison:
 
 def mean_losses(run: History, points: int) -> tuple[np.ndarray, np.ndarray]:
     """The last index and the mean finite training loss of at most so many equal stretches."""
-    stretches = np.array_split(run.loss, min(points, len(run.loss)))
+    length = math.ceil(len(run.loss) / points)  # or some would be twice as long, and so smoother
+    stretches = np.array_split(run.loss, math.ceil(len(run.loss) / length))
     finite = (losses[np.isfinite(losses)] for losses in stretches)
     means = [losses.mean() if len(losses) else np.nan for losses in finite]
     return np.cumsum([len(losses) for losses in stretches]) - 1, np.array(means)

@@ -1,21 +1,19 @@
 """The panels of `m2m plot`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from mamba2_megatron.plotting import inside
+from mamba2_megatron.plotting.axes import choose_scale, literal, tick_counts
 from mamba2_megatron.plotting.comparison import Comparison, mean_losses
-from mamba2_megatron.plotting.text import literal
 
 INSIDE = "steps", "layers"
 COSTS = {"flops": "training FLOPs", "hours": "hours on the clock"}
@@ -41,16 +39,16 @@ def draw(
     drawn: list[str] = []
     if "layers" in panels:
         columns, drawn = inside.read_statistics(first.folder, statistics)
-    # The number of panels in each row.
-    rows = [len(compared)] * bool(compared) + [3] * ("steps" in panels)
-    rows += [min(3, len(drawn))] * math.ceil(len(drawn) / 3)
-    height = 4 + 3 * (len(rows) - 1)
-    figure = Figure(figsize=(4 * max(rows) + legend_width, height), layout="constrained")
-    grid = figure.add_gridspec(len(rows), math.lcm(*rows))
+    # The rows and columns of each block of panels. One grid for all could not be laid out.
+    blocks = [(1, len(compared))] * bool(compared) + [(1, 3)] * ("steps" in panels)
+    blocks += [(math.ceil(len(drawn) / 3), min(3, len(drawn)))] * bool(drawn)
+    rows, widths = zip(*blocks, strict=True)
+    figure = Figure((4 * max(widths) + legend_width, 1 + 3 * sum(rows)), layout="constrained")
+    parts = figure.subfigures(len(blocks), squeeze=False, height_ratios=rows)[:, 0]
     cells = (
-        figure.add_subplot(grid[row, start : start + grid.ncols // count])
-        for row, count in enumerate(rows)
-        for start in range(0, grid.ncols, grid.ncols // count)
+        part.add_subplot(*shape, number)
+        for part, shape in zip(parts, blocks, strict=True)
+        for number in range(1, math.prod(shape) + 1)
     )
 
     for panel in compared:
@@ -60,7 +58,7 @@ def draw(
     for statistic in drawn:
         inside.draw_layers(next(cells), first, columns, statistic)
     if legend:
-        place: Any = "outside right upper" if len(rows) > 1 else "outside right center"
+        place: Any = "outside right upper" if sum(rows) > 1 else "outside right center"
         figure.legend(legend.values(), legend, loc=place, ncols=legend_columns, fontsize="small")
     figure.suptitle(literal(title))
     return figure
@@ -85,7 +83,7 @@ def _draw_compared(axes: Axes, comparison: Comparison, panel: str) -> None:
         _draw_perplexity(axes, comparison, panel)
     else:
         (_draw_losses if panel == "loss" else _draw_scores)(axes, comparison)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        tick_counts(axes.xaxis)
         if len(comparison.runs) == 1:
             inside.draw_marks(axes, comparison.runs[0], in_tokens=True)
     axes.grid(alpha=0.3)
@@ -129,15 +127,5 @@ def _draw_perplexity(axes: Axes, comparison: Comparison, cost: str) -> None:
     for runs, dash in zip(comparison.scaling_curves().values(), cycle(DASHES)):
         axes.plot(*np.transpose([ends[run.name] for run in runs]), color="black", ls=dash)
     axes.set(xlabel=COSTS[cost], ylabel=literal(comparison.measure))
-    _choose_scale(axes.xaxis, axes.set_xscale)
-    _choose_scale(axes.yaxis, axes.set_yscale)
-
-
-def _choose_scale(axis: Axis, set_scale: Callable[[str], None]) -> None:
-    """Logarithmic, unless the range is too narrow to hold two of its labels."""
-    low, high = axis.get_data_interval()
-    if high > 4 * low:
-        set_scale("log")
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(NullFormatter())
+    choose_scale(axes.xaxis, axes.set_xscale)
+    choose_scale(axes.yaxis, axes.set_yscale)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,10 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.plotting.history import History
-from mamba2_megatron.plotting.text import literal
+from mamba2_megatron.plotting.axes import choose_scale, literal, tick_counts, tick_powers
+from mamba2_megatron.plotting.history import VALID, History
 from mamba2_megatron.training.metrics import STATS_FILE, Row, read_rows
 from mamba2_megatron.training.scores import EVAL_LOSS
 
@@ -29,18 +29,25 @@ MARK_STYLES: dict[str, dict[str, Any]] = {
     "rollback": {"color": "magenta", "ls": "--", "lw": 1.5},
 }
 MOST_LAYER_LABELS = 14
-MOST_LEGEND_ENTRIES = 10
+MOST_NAMED_SOURCES = 6
+MOST_FULL_MARKS = 10  # of a kind. More would hide the curves, so they become ticks
+MOST_COLUMNS = 120  # of a panel of layers. Each needs a pixel or two, or it might not be drawn
+
+TRAIN = "train_loss/"
+WAITS = "data_wait_s", "slowest_rank_lag_s"
+STEP_KEYS = "loss", "grad_norm", "skipped", "tokens", *WAITS, TRAIN, VALID
 
 
 class Columns:
-    """Each key's steps and values. A value that was not finite is NaN."""
+    """The steps and values of each key with one of the `prefixes`. NaN if it was not finite."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._points: dict[str, list[float]] = {}
+    def __init__(self, rows: Iterable[Row], prefixes: str | tuple[str, ...] = "") -> None:
+        self._points: dict[str, array[float]] = {}
         for row in rows:
             for key, value in row.items():
-                points = self._points.setdefault(key, [])
-                points += row["step"], math.nan if value is None else value
+                if key.startswith(prefixes):
+                    points = self._points.setdefault(key, array("d"))
+                    points.extend((row["step"], math.nan if value is None else value))
 
     def __getitem__(self, key: str) -> np.ndarray:
         """(2, n)."""
@@ -63,9 +70,9 @@ def read_statistics(folder: Path, wanted: Sequence[str] | None) -> tuple[Columns
 
 def draw_marks(axes: Axes, run: History, in_tokens: bool = False) -> None:
     for kind, steps in run.marks.items():
-        for step in steps:
-            place = np.interp(step, run.steps, run.tokens) if in_tokens else step + 0.5
-            axes.axvline(float(place), **MARK_STYLES[kind])
+        height = 1 if len(steps) <= MOST_FULL_MARKS else 0.03
+        for place in np.interp(steps, run.steps, run.tokens) if in_tokens else np.add(steps, 0.5):
+            axes.axvline(place, ymax=height, **MARK_STYLES[kind])
 
 
 def legend_of_marks(run: History) -> dict[str, Line2D]:
@@ -75,12 +82,10 @@ def legend_of_marks(run: History) -> dict[str, Line2D]:
 
 def draw_steps(loss: Axes, gradient: Axes, time: Axes, run: History) -> None:
     """Every step, with no smoothing, so that a spike shows."""
-    rows = Columns(read_rows(run.folder))
-    undone = Columns(read_rows(run.folder, "metrics.abandoned.jsonl"))
-    sources = rows.keys("train_loss/")
-    for key in sources if len(sources) > 1 else ():
-        loss.plot(*rows[key], lw=0.7, label=literal(key))
-    for key in rows.keys("valid_loss/"):
+    rows = Columns(read_rows(run.folder), STEP_KEYS)
+    undone = Columns(read_rows(run.folder, "metrics.abandoned.jsonl"), STEP_KEYS)
+    _draw_sources(loss, rows)
+    for key in rows.keys(VALID):
         loss.plot(*rows[key], "o", mec="black", ms=4, zorder=3, label=literal(key))
     for key, scores in run.scores.items():
         if key.startswith(EVAL_LOSS):
@@ -98,23 +103,34 @@ def draw_steps(loss: Axes, gradient: Axes, time: Axes, run: History) -> None:
     steps, speed = rows["tokens_per_s"]
     added = np.diff(rows["tokens"][1], prepend=0 if steps[0] == 1 else np.nan)
     time.plot(steps, added / speed, color="black", lw=0.7, label="whole step")
-    for key in "data_wait_s", "slowest_rank_lag_s":
+    for key in WAITS:
         if rows[key].size:
             time.plot(*rows[key], lw=0.7, label=key)
 
     for axes, label in (loss, "loss"), (gradient, "gradient norm"), (time, "seconds"):
-        axes.set(xlabel="step", ylabel=label, yscale="linear" if axes is loss else "log")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.set(xlabel="step", ylabel=label)
+        tick_counts(axes.xaxis)
         axes.grid(alpha=0.3)
-        handles, labels = axes.get_legend_handles_labels()
-        shown = slice(-MOST_LEGEND_ENTRIES, None)
-        above: dict[str, Any] = {
-            "loc": "lower center",
-            "bbox_to_anchor": (0.5, 1),
-            "frameon": False,
-        }
-        axes.legend(handles[shown], labels[shown], fontsize="x-small", ncols=2, **above)
+        axes.legend(
+            loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False, fontsize="x-small", ncols=2
+        )
         draw_marks(axes, run)
+    for axes in gradient, time:
+        choose_scale(axes.yaxis, axes.set_yscale)
+
+
+def _draw_sources(axes: Axes, rows: Columns) -> None:
+    """Of many sources, those whose loss jumped most get the colours."""
+    sources = rows.keys(TRAIN)
+    if len(sources) == 1:  # whose loss is the run's
+        return
+    sources.sort(key=lambda key: -np.nanmax(np.diff(rows[key][1]), initial=0))
+    others = sources[MOST_NAMED_SOURCES:]
+    for key in others:
+        label = f"{len(others)} other source(s)" if key == others[0] else None
+        axes.plot(*rows[key], color="lightgrey", lw=0.7, label=label)
+    for key in sources[:MOST_NAMED_SOURCES]:
+        axes.plot(*rows[key], lw=0.7, label=literal(key))
 
 
 def draw_layers(axes: Axes, run: History, columns: Columns, statistic: str) -> None:
@@ -125,8 +141,7 @@ def draw_layers(axes: Axes, run: History, columns: Columns, statistic: str) -> N
     for row, (its_steps, its_values) in zip(values, map(columns.__getitem__, keys), strict=True):
         row[np.searchsorted(steps, its_steps)] = its_values
 
-    # Each row's colour reaches halfway to its neighbours.
-    edges = np.concatenate([steps[:1] - 0.5, (steps[1:] + steps[:-1]) / 2, steps[-1:] + 0.5])
+    edges, values = _in_columns(steps, values, np.minimum if "_min" in statistic else np.maximum)
     grid = edges, np.arange(len(keys) + 1) - 0.5
     positive = values[values > 0]
     is_wide = len(positive) and positive.max() > 10 * positive.min()
@@ -135,14 +150,29 @@ def draw_layers(axes: Axes, run: History, columns: Columns, statistic: str) -> N
     if np.isnan(values).any():
         faults = np.ma.masked_equal(np.isnan(values), False)
         axes.pcolormesh(*grid, faults, cmap=ListedColormap(["red"]), rasterized=True)
-    axes.figure.colorbar(mesh, ax=axes, pad=0.02)
+    bar = axes.figure.colorbar(mesh, ax=axes, pad=0.02)
+    if is_wide:
+        tick_powers(bar.ax.yaxis, positive.min(), positive.max())
 
     labelled = range(0, len(keys), math.ceil(len(keys) / MOST_LAYER_LABELS))
     labels = [_label(keys[index].partition("/")[2], run) for index in labelled]
     axes.set_yticks(labelled, labels, fontsize="small")
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    tick_counts(axes.xaxis)
     axes.set(xlabel="step", title=literal(statistic))
     draw_marks(axes, run)
+
+
+def _in_columns(
+    steps: np.ndarray, values: np.ndarray, worst: np.ufunc
+) -> tuple[np.ndarray, np.ndarray]:
+    """The columns' edges and values. Close steps share one, which shows the worst of them."""
+    width = (steps[-1] - steps[0] + 1) / MOST_COLUMNS
+    bins, starts = np.unique((steps - steps[0]) // width, return_index=True)
+    centres = steps if width <= 1 else steps[0] + (bins + 0.5) * width
+    # Each colour reaches halfway to its neighbours.
+    ends = centres[0] - max(width, 1) / 2, centres[-1] + max(width, 1) / 2
+    edges = np.concatenate([ends[:1], (centres[1:] + centres[:-1]) / 2, ends[1:]])
+    return edges, worst.reduceat(values, starts, axis=1)
 
 
 def _label(layer: str, run: History) -> str:

@@ -1,11 +1,15 @@
 import json
 import math
+from itertools import pairwise
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import yaml
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from mamba2_megatron.cli.main import main
+from mamba2_megatron.cli.plot import PANELS
 from mamba2_megatron.plotting.comparison import compare
 from mamba2_megatron.plotting.figure import draw
 from mamba2_megatron.plotting.history import read_histories
@@ -26,6 +30,23 @@ def write_run(folder, losses=(4, 3, 2, 1), valid=("web",), steps=4, **model):
             if step % 2 == 0:
                 row |= {f"valid_loss/{name}": loss and loss + 1 for name in valid}
             print(json.dumps(row), file=file)
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_long_run(folder, **at_step_50_123):
+    """100,000 steps, with statistics at every 100th and at one that went wrong."""
+    write_run(folder)
+    row = {"loss": 2, "grad_norm": 1, "tokens_per_s": 9}
+    steps = range(1000, 100_001, 1000)
+    write_rows(folder / "metrics.jsonl", [row | {"step": n, "tokens": n} for n in steps])
+    usual = {f"{name}/layers.0": 1 for name in ("grad_norm", "weight_norm", "load_min")}
+    odd = usual | {f"{name}/layers.0": value for name, value in at_step_50_123.items()}
+    steps = sorted([*range(100, 100_001, 100), 50_123])
+    write_rows(folder / "stats.jsonl", [(odd if n % 100 else usual) | {"step": n} for n in steps])
     return folder
 
 
@@ -91,6 +112,46 @@ def test_a_run_in_format_1_with_no_validation_shows_its_training_perplexity(tmp_
 @pytest.mark.parametrize("losses", [[5], [None, None], [5, None, 4, 3], [5, 1e30]])
 def test_a_short_or_diverged_run_is_still_drawn(losses, tmp_path, capsys):
     plot(capsys, write_run(tmp_path / "a", losses))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")  # matplotlib warns when it gives up the layout
+def test_no_panels_or_labels_overlap_in_a_long_watched_run(tmp_path):
+    run = write_long_run(tmp_path / "a")
+    write_rows(run / "scores.jsonl", [{"step": 1000, "rollbacks": 0, "acc/piqa": 0.5}])
+    figure = draw(compare(read_histories([run]), None), PANELS)
+    FigureCanvasAgg(figure).draw()
+    for axes in figure.axes:
+        assert not any(
+            axes.bbox.overlaps(other.get_tightbbox()) for other in figure.axes if other is not axes
+        )
+        low, high = axes.get_xlim()
+        labels = [text for text in axes.get_xticklabels() if low <= text.get_position()[0] <= high]
+        boxes = [label.get_window_extent() for label in labels]
+        assert not any(left.overlaps(right) for left, right in pairwise(boxes))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("grad_norm", None), ("weight_norm", 5), ("load_min", 0)]
+)
+def test_one_odd_step_of_a_long_run_is_pixels_wide(name, value, tmp_path):
+    run = write_long_run(tmp_path / "a", **{name: value})
+    canvas = FigureCanvasAgg(draw(compare(read_histories([run]), None), ["layers"], "", [name]))
+    canvas.draw()
+    box = canvas.figure.axes[0].bbox
+    across = np.asarray(canvas.buffer_rgba())[200, int(box.x0) + 5 : int(box.x1) - 5]
+    assert 2 <= (across != across[0]).any(axis=1).sum() <= 4
+
+
+def test_of_many_sources_the_one_that_jumped_is_named(tmp_path):
+    run = write_run(tmp_path / "a")
+    usual = {f"train_loss/s{n}": 2 for n in range(22)}
+    jump = [{}, {}, {"train_loss/s9": 7}, {}]
+    write_rows(run / "metrics.jsonl", [a | usual | b for a, b in zip(rows(run), jump, strict=True)])
+    loss = draw(compare(read_histories([run]), None), ["steps"]).axes[0]
+    assert {"train_loss/s9", "16 other source(s)"} <= {
+        t.get_text() for t in loss.get_legend().texts
+    }
 
 
 def test_a_live_or_resaved_run_reads_as_a_clean_one(tmp_path, capsys):
