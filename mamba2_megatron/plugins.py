@@ -32,13 +32,15 @@ def import_plugin(given: str) -> str:
     name, folder = (path.stem, path.parent) if is_file else (given, Path.cwd())
     if not all(part.isidentifier() for part in name.split(".")):
         raise UserError(f"--plugin {given} is no module's name. Give one such as my_layers.")
+    if is_file and not path.exists():
+        raise UserError(f"--plugin {given}: there is no file {path}.")
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # last, so that its other files shadow no library
     try:
         module = import_module(name)
     except ModuleNotFoundError as error:
         raise UserError(f"--plugin {given}: {error}. Install it, or name its .py file.") from None
-    if is_file and not (module.__file__ and path.exists() and path.samefile(module.__file__)):
+    if is_file and not (module.__file__ and path.samefile(module.__file__)):
         raise UserError(f"--plugin {given}: the name {name} belongs to {module}. Rename the file.")
     if not (hasattr(module, "LAYER_KINDS") or hasattr(module, "OPTIMIZERS")):
         raise UserError(f"--plugin {given} adds nothing. Define LAYER_KINDS or OPTIMIZERS in it.")

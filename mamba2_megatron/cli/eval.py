@@ -12,11 +12,11 @@ import argparse
 import json
 import os
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mamba2_megatron.cli import options
+from mamba2_megatron.config.extras import require_extra
 from mamba2_megatron.errors import UserError
 
 if TYPE_CHECKING:
@@ -42,7 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser)
     add, count = parser.add_argument, options.positive(int)
     add("--data", nargs="+", action="extend", default=[], metavar="PREFIX", help="token files")
-    add("--tasks", nargs="*", metavar="TASK", help="with no names, or no --data: the paper's seven")
+    add(
+        "--tasks",
+        nargs="*",
+        action="extend",
+        metavar="TASK",
+        help="with no names, or no --data: the paper's seven",
+    )
     add("--include-path", type=Path, metavar="DIR", help="a folder of your own tasks")
     add("--num-fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's)")
     add("--chat", action="store_true", help="put the tasks' prompts in the chat template")
@@ -160,11 +166,7 @@ def _task_names(args: argparse.Namespace) -> list[str]:
                 option = key.replace("_", "-")
                 raise UserError(f"--{option} is for tasks. Add --tasks, or leave it out.")
         return []
-    if find_spec("lm_eval") is None:
-        raise UserError(
-            "Tasks need lm-evaluation-harness: pip install 'mamba2-megatron[eval]', or in a "
-            "checkout launch/install.sh eval. For perplexity alone, give --data."
-        )
+    require_extra("eval", "Scoring tasks", "For perplexity alone, give --data.")
     if (args.num_fewshot or 0) < 0:
         raise UserError(f"--num-fewshot is {args.num_fewshot}. It must be 0 or more.")
     # The harness's own command line separates them with commas.

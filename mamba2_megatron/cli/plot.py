@@ -9,10 +9,10 @@ It also prints a table of where each run stands. The runs need not have finished
 
 import argparse
 import logging
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mamba2_megatron.config.extras import require_extra
 from mamba2_megatron.disk import is_url
 from mamba2_megatron.errors import UserError
 
@@ -38,10 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--panels",
         nargs="+",
+        action="extend",
         choices=PANELS,
         help="steps and layers are for one run (default: all that have something to show)",
     )
-    add("--stats", nargs="+", metavar="NAME", help="of stats.jsonl, for the layers' panels")
+    add(
+        "--stats",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="of stats.jsonl, to draw by layer",
+    )
     add("--valid", metavar="NAME", help="the validation source (default: the one most runs have)")
     add("--title", default="", metavar="TEXT", help="shown above the panels")
 
@@ -52,11 +59,7 @@ def run(args: argparse.Namespace) -> None:
     output = args.output.expanduser()
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output {output} must end in .png, .svg or .pdf.")
-    if find_spec("matplotlib") is None:
-        raise UserError(
-            "Plots need matplotlib: pip install 'mamba2-megatron[plot]', or in a checkout "
-            "launch/install.sh plot."
-        )
+    require_extra("plot", "m2m plot")
 
     from mamba2_megatron.plotting.comparison import compare
     from mamba2_megatron.plotting.figure import draw

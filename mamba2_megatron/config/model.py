@@ -82,6 +82,10 @@ class ModelConfig:
         return round(self.rotary_fraction * self.attn_head_dim)
 
     @property
+    def has_rotary(self) -> bool:
+        return self.rotary_fraction > 0 and "rotary_base" not in self.unread_settings()
+
+    @property
     def d_mlp(self) -> int:
         gated_width = math.ceil(8 * self.d_model / 3 / 256) * 256
         return self.mlp_width or (gated_width if self.mlp == "swiglu" else 4 * self.d_model)

@@ -64,7 +64,7 @@ class Stretch(NamedTuple):
         config, steps = self.phase.config, self.steps
         span = f"steps {steps[0]:,} to {steps[-1]:,}" if steps else "no steps"
         text = f"{span} of {config.train.global_batch} x {config.data.seq_len} tokens"
-        if "rotary_base" not in config.model.unread_settings():
+        if config.model.has_rotary:
             text += f", rotary base {config.model.rotary_base:,.10g}"
         mix = f"[{','.join(map(str, config.data.train))}]" if config.data.train else None
         return f"{text}, from {mix or 'the built-in corpus'}"
@@ -107,8 +107,7 @@ def check_phases(config: Config) -> None:
             phase.config.train.check()
             _with_settings(phase.config, {"train.micro_batch": None}).check(1)
     sets_base = any(phase.rotary_base is not None for phase in config.train.phases)
-    model = config.model
-    if sets_base and ("rotary_base" in model.unread_settings() or model.rotary_fraction == 0):
+    if sets_base and not config.model.has_rotary:
         raise UserError(
             "rotary_base in train.phases has no effect, because no layer of this model has a "
             "rotary embedding. Leave it out."

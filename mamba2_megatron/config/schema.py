@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from importlib.util import find_spec
 from typing import NamedTuple, Self
 
 import yaml
 
 from mamba2_megatron.config.data import DataConfig, parse_sources
+from mamba2_megatron.config.extras import require_extra
 from mamba2_megatron.config.limits import check_limits
 from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.parallel import Job, ParallelConfig, check_layout
@@ -55,8 +55,7 @@ class Config:
 
     @property
     def last_step(self) -> int:
-        """Of this launch."""
-        return min(self.train.steps, self.train.stop_at or self.train.steps)
+        return self.train.last_step
 
     @property
     def has_forward_only_passes(self) -> bool:
@@ -139,8 +138,10 @@ class Config:
                 f"train.first_last_layers_bf16={self.first_last_layers_bf16} leaves none of the "
                 f"{len(self.model.pattern)} layer(s) in FP8. Lower it, or use train.precision=bf16."
             )
-        if self.run.wandb.project and not find_spec("wandb"):
-            raise UserError("run.wandb.project needs the wandb package: pip install wandb")
+        if self.run.wandb.project:
+            require_extra("wandb", "run.wandb.project")
+        if self.run.tensorboard:
+            require_extra("tensorboard", "run.tensorboard")
 
     def _job(self, world_size: int) -> Job:
         micro_batch = self.train.micro_batch or 1

@@ -83,7 +83,12 @@ class TrainConfig:
     branch_from: str | None = None  # a checkpoint to go on from, in a new run folder
     phases: list[PhaseConfig] = field(default_factory=list)  # those after the first
     valid_every: int = 500  # 0 never validates
-    valid_samples: int = 256  # from the start of each source
+    valid_samples: int = 256  # from each source, the same ones each time
+
+    @property
+    def last_step(self) -> int:
+        """Of this launch."""
+        return min(self.steps, self.stop_at or self.steps)
 
     def check(self) -> None:
         positive = ("steps", "stop_at", "global_batch", "micro_batch", "valid_samples")

@@ -11,6 +11,7 @@ from typing import Any
 
 from mamba2_megatron.checkpoint.manifest import DamagedCheckpoint
 from mamba2_megatron.checkpoint.reader import Checkpoint
+from mamba2_megatron.config.training import TrainConfig
 from mamba2_megatron.data.source import short_names
 from mamba2_megatron.errors import TransientError, UserError, with_retries
 from mamba2_megatron.evaluation.backlog import POLL_SECONDS, Backlog, Saved
@@ -41,13 +42,16 @@ def watch(run_dir: Path, score: Callable[[Checkpoint], Scores], request: dict[st
         curves = _Curves(run_dir, run_id, held)
         logger.info("Watching %s. The scores go to %s.", run_dir, run_dir / SCORES_FILE)
         while True:
-            has_ended = max(backlog.folder.steps(), default=0) >= _last_step(run_dir, run_id)
+            train = _train_settings(run_dir, run_id)
+            has_ended = max(backlog.folder.steps(), default=0) >= train.last_step
             if saved := backlog.oldest():
                 if row := _score(backlog, saved, score):
                     curves.add(row | {"manifest_sha256": saved.checksum, "request": request})
                 backlog.finish(saved)
             elif has_ended:
                 logger.info("%s has ended, and no checkpoint is left to score.", run_dir)
+                if train.last_step < train.steps:
+                    logger.info("It is at its train.stop_at. Watch it again once it has resumed.")
                 return
             else:
                 time.sleep(POLL_SECONDS)
@@ -56,12 +60,16 @@ def watch(run_dir: Path, score: Callable[[Checkpoint], Scores], request: dict[st
 def _wait_for_run(run_dir: Path) -> str:
     """Return its id, once it has settings."""
     deadline = time.monotonic() + START_PATIENCE_SECONDS
+    if run_dir.is_file() or any(run_dir.glob("*.safetensors")):
+        raise UserError(f"{run_dir} is no run folder. With --watch, name the run.dir of a run.")
     if not (run_dir / "config.yaml").exists():
         logger.info("Waiting for a run to start in %s.", run_dir)
     while not (run_dir / RECORD).exists():
-        is_something_else = run_dir.is_file() or any(run_dir.glob("*.safetensors"))
-        if is_something_else or time.monotonic() > deadline:
-            raise UserError(f"{run_dir} is no run folder. With --watch, name the run.dir of a run.")
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"No run has started in {run_dir} after {START_PATIENCE_SECONDS:g} s. Name the "
+                "run.dir of a run. If its job is in a queue, watch it once it has begun."
+            )
         time.sleep(POLL_SECONDS)
     if not os.access(run_dir, os.W_OK):
         raise UserError(f"--watch adds {SCORES_FILE} to {run_dir}, where you may not write.")
@@ -70,15 +78,14 @@ def _wait_for_run(run_dir: Path) -> str:
     return read_id(run_dir / RECORD)
 
 
-def _last_step(run_dir: Path, run_id: str) -> int:
+def _train_settings(run_dir: Path, run_id: str) -> TrainConfig:
     """Read anew each time, for a resume may extend the run."""
     if not (run_dir / RECORD).exists() or read_id(run_dir / RECORD) != run_id:
         raise UserError(f"{run_dir} was deleted, moved or replaced while it was being watched.")
     settings = read_settings(run_dir)
     if not settings["checkpoint"]["every"]:
         raise UserError(f"{run_dir} has checkpoint.every=0, so it saves nothing to score.")
-    train = settings["train"]
-    return min(train["steps"], train["stop_at"] or train["steps"])
+    return TrainConfig(**{key: settings["train"][key] for key in ("steps", "stop_at")})
 
 
 def _score(backlog: Backlog, saved: Saved, score: Callable[[Checkpoint], Scores]) -> Row | None:

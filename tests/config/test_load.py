@@ -1,4 +1,5 @@
 import re
+import sys
 from dataclasses import asdict
 
 import pytest
@@ -9,6 +10,7 @@ from mamba2_megatron.config.files import CONF_DIR
 from mamba2_megatron.config.limits import LIMITS
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.model import ModelConfig
+from mamba2_megatron.config.phases import Position, timeline
 from mamba2_megatron.errors import UserError
 
 
@@ -156,3 +158,17 @@ def test_the_manual_has_every_setting_of_the_trainer():
     for group in ("train", "optim", "run", "checkpoint", "guard"):
         for key in config[group]:
             assert f"`{group}.{key}" in page
+
+
+@pytest.mark.parametrize("setting", ["run.tensorboard=true", "run.wandb.project=p"])
+def test_a_missing_extra_fails_the_check_that_a_plan_makes(setting, monkeypatch):
+    extra = re.findall(r"\w+", setting)[1]
+    monkeypatch.setitem(sys.modules, extra, None)
+    with pytest.raises(UserError, match=f"launch/install.sh {extra}"):
+        load_config([setting]).check(1)
+
+
+@pytest.mark.parametrize("fraction", [0, 0.5])
+def test_a_phase_states_a_rotary_base_only_if_there_is_one(fraction):
+    config = load_config(["model=tiny_hybrid", f"model.rotary_fraction={fraction}"])
+    assert ("rotary base" in str(timeline(config, Position())[0])) == bool(fraction)

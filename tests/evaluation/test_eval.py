@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -241,6 +242,8 @@ def test_mistakes_are_refused_before_any_work(tmp_path, monkeypatch, capsys):
     for option in ("--num-fewshot=0", "--include-path=.", "--chat"):
         assert main(["eval", "nowhere", "--data", "x", option]) == 2
         assert f"{option.partition('=')[0]} is for tasks" in capsys.readouterr().err
-    monkeypatch.setattr(command, "find_spec", lambda _: None)
+    assert main(["eval", "nowhere", "--tasks", ",", "--tasks", "a", "--tasks", ","]) == 2
+    assert "only empty names" not in capsys.readouterr().err  # every --tasks counts
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert main(["eval", "nowhere"]) == 2
     assert "mamba2-megatron[eval]" in capsys.readouterr().err

@@ -124,12 +124,14 @@ def test_a_damaged_checkpoint_is_passed_over_and_undone_scores_are_not_drawn(run
     assert read_scores(run_dir, {2: 0, 6: 1}) == {"eval_loss/x": {2: 2}}
 
 
-def test_mistakes_are_refused_at_once(run_dir, tmp_path, capsys):
+def test_mistakes_are_refused_at_once(run_dir, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(watch, "START_PATIENCE_SECONDS", 0)
     write_with_megatron(tmp_path / "held", [np.arange(200) % 50])
     for arguments, said in (
         ([run_dir, "--data", "missing"], "missing"),
         ([run_dir, "--data", tmp_path / "held", "--output", "x.json"], "Leave out --output"),
         ([run_dir / "checkpoints/step_000002", "--data", tmp_path / "held"], "is no run folder"),
+        ([tmp_path / "queued", "--data", tmp_path / "held"], "No run has started in"),
     ):
         assert main(["eval", "--watch", *map(str, arguments)]) == 2
         assert said in capsys.readouterr().err
