@@ -16,4 +16,3 @@ moe:
   expert_width: 512
   shared_width: 1024
   router: softmax
-  aux_loss_coeff: 0.00015  # the default router_aux_loss_coef of 0.001, times top_k over 40 layers

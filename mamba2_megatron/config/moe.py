@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from mamba2_megatron.errors import UserError
 
-# Each router's usual auxiliary loss. The sigmoid router needs little, as its bias does the work.
-AUX_LOSS_COEFFS = {"sigmoid": 1e-4, "softmax": 1e-2}
+# Switch Transformer's. Early in a run all tokens look alike to a router, and take the same experts.
+# The sigmoid router needs as much: its biases alone take hundreds of steps to undo that.
+AUX_LOSS_COEFF = 1e-2
 
 
 @dataclass
@@ -25,10 +26,10 @@ class MoeConfig:
 
     @property
     def aux_loss_weight(self) -> float:
-        return AUX_LOSS_COEFFS[self.router] if self.aux_loss_coeff is None else self.aux_loss_coeff
+        return AUX_LOSS_COEFF if self.aux_loss_coeff is None else self.aux_loss_coeff
 
     def check(self) -> None:
-        if self.router not in AUX_LOSS_COEFFS:
+        if self.router not in ("sigmoid", "softmax"):
             raise UserError(f"model.moe.router is {self.router!r}. Choose sigmoid or softmax.")
         for name, value in vars(self).items():
             may_be_zero = name in ("shared_width", "bias_update_rate", "aux_loss_coeff")

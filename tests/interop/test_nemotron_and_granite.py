@@ -127,6 +127,9 @@ def test_the_commands_work_on_an_import(tmp_path, capsys, name, layout):
 def test_only_the_balancing_of_an_import_may_be_changed(tmp_path):
     saved_by_transformers("granite-sparse", tmp_path / "in")
     start = [f"train.init_from={tmp_path / 'in'}", f"run.dir={tmp_path / 'run'}"]
+    edit_settings(tmp_path / "in", {"router_aux_loss_coef": 0.0})  # as in Granite 4.0 H Tiny
+    assert load_settings(start).model.moe.aux_loss_weight == MoeConfig().aux_loss_weight
+    edit_settings(tmp_path / "in", {"router_aux_loss_coef": 0.001, "output_router_logits": True})
     imported = load_settings(start).model
     assert imported.moe.aux_loss_coeff == pytest.approx(0.001 * 3 / 2)
     changed = load_settings([*start, "model.moe.aux_loss_coeff=0.5"]).model

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from mamba2_megatron.config.load import load_config
 from tests.training import faults
 from tests.training.runs import SMALL, assert_same_run, assert_same_tensors, rows, tensors, train
 
@@ -49,3 +50,14 @@ def test_the_same_ep_resumes_with_the_same_bits(at_ep2, tmp_path):
     shutil.rmtree(resumed / "checkpoints/step_000004")
     train_moe(resumed, *EP2, "train.stop_at=4", ranks=4)
     assert_same_run(resumed, at_ep2)
+
+
+@pytest.mark.parametrize("model", ["tiny_moe", "granite_4_h_tiny"])
+def test_no_expert_starves_under_a_presets_balancing(run_dir, model):
+    moe = load_config([f"model={model}"]).model.moe
+    balance = f"model.moe.router={moe.router}", f"model.moe.aux_loss_coeff={moe.aux_loss_weight}"
+    short = "data.seq_len=32", "train.global_batch=8", "train.steps=60", "train.valid_samples=2"
+    train(run_dir, *balance, *short, base=("model=tiny_moe", "model.pattern=MEE", "optim=muon"))
+    last = [row for row in rows(run_dir) if "loss" in row][-20:]
+    loads = [[row[f"layers.{n}.load.{e}"] for n in (1, 2) for e in range(8)] for row in last]
+    assert torch.tensor(loads).mean(0).min() > 0.3

@@ -137,9 +137,11 @@ class GraniteMoeHybrid(HybridPairs):
             width = settings.size(SHARED_WIDTH, 1024)
             return replace(config, pattern=_read_pattern(settings, MLP), mlp_width=width)
         pattern = _read_pattern(settings, EXPERTS)
-        moe = self._read_experts(settings)
-        aux_loss = settings.get(AUX_LOSS, 0.001) * _aux_loss_ratio(pattern, moe.top_k)
-        moe = replace(moe, shared_width=settings.get(SHARED_WIDTH, 1024), aux_loss_coeff=aux_loss)
+        moe = replace(self._read_experts(settings), shared_width=settings.get(SHARED_WIDTH, 1024))
+        # Else transformers does not use the coefficient, which may be a 0 that starves experts.
+        if settings.get("output_router_logits", False):
+            aux_loss = settings.get(AUX_LOSS, 0.001) * _aux_loss_ratio(pattern, moe.top_k)
+            moe = replace(moe, aux_loss_coeff=aux_loss)
         return replace(config, pattern=pattern, moe=moe)
 
     def _stack(
