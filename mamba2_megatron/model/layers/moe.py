@@ -102,6 +102,8 @@ class Experts(nn.Module):
 
 
 class Moe(Mixer):
+    unobserved = ("latent_out",)  # its input is one tensor-parallel rank's term of a sum
+
     def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
         super().__init__()
         moe, d = config.moe, config.d_model
@@ -206,6 +208,8 @@ class MoeKind(LayerKind):
     letter = "E"
     name = "mixture-of-experts"
     settings = "moe", "mlp"
+    # Each token takes every expert, or rounding would change some choices.
+    trial_settings = "moe.experts=4", "moe.top_k=4", "moe.expert_width=128", "moe.shared_width=128"
     supports = replace(EVERYTHING, zero=False)
     outside_fp8 = "the routers, which are in fp32, and the routed experts, which are in bf16"
 
