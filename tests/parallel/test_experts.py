@@ -186,7 +186,7 @@ def on_gpu(model, layout):
 
 @pytest.fixture(scope="module")
 def nccl():
-    with Ranks("nccl", timeout=80, env={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}) as started:
+    with Ranks("nccl", env={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}) as started:
         yield started
 
 

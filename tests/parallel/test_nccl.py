@@ -44,17 +44,21 @@ def on_nccl(tmp_path_factory):
     """The first job has eight processes compile into one empty Triton cache."""
     env = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
     env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # which deterministic mode asks for
-    with Ranks("nccl", timeout=80, env=env) as ranks:
+    with Ranks("nccl", env=env) as ranks:
         ranks.start(8)
+        deadlocked = []
 
         @cache
         def results(job, layout, pattern=MODEL.pattern):
-            if not ranks.workers:
-                pytest.fail("an earlier job failed or deadlocked, and its ranks were killed")
+            if deadlocked:  # or each later test could wait as long
+                pytest.fail(f"not run, as an earlier job did not finish: {deadlocked[0]}")
             run = replace(RUN, device="cuda", model=replace(MODEL, pattern=pattern)).on(layout)
-            found = ranks.run(run.world_size, job, run)
-            ranks.timeout = 45  # only the first job imports, and compiles everything
-            return found
+            try:
+                return ranks.run(run.world_size, job, run)
+            except AssertionError as error:
+                if "did not finish" in str(error).splitlines()[0]:
+                    deadlocked.append(layout)
+                raise
 
         yield results
 
