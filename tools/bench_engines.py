@@ -10,7 +10,7 @@ import json
 
 import torch
 import torch.distributed as dist
-from timing import machine, wall_ms
+from timing import machine, require, require_finite, wall_ms
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
@@ -34,12 +34,14 @@ def tokens_per_second(config: Config) -> float:
     engine.load(lambda part: part.fill(torch.empty(part.shape, device=GPU), None))
     rows, length = config.train.global_batch, config.data.seq_len
     batch = Batch(torch.randint(config.model.vocab_size, (rows, length + 1)), None)
+    results = []
 
     def step() -> None:
-        assert not engine.step(batch, 1e-4).skipped
+        results.append(engine.step(batch, 1e-4))
 
     wall_ms(step, repeats=2, rounds=1)  # compiles, and records the graphs
     milliseconds = wall_ms(step, repeats=1, rounds=5)
+    require_finite(result.loss + result.grad_norm for result in results)
     engine.close()
     return 1000 * rows * length / milliseconds
 
@@ -52,8 +54,7 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", type=int, choices=[1, 2, 3], default=[1, 2, 3])
     parser.add_argument("--micro-batches", type=int, default=2, help="in each step")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
+    require(parser)
     import_deepspeed(GPU)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     print(json.dumps(machine("deepspeed")))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from timing import kernel_ms, machine
+from timing import kernel_ms, machine, require
 from torch import Tensor
 
 from mamba2_megatron.kernels.moe import routed_experts
@@ -104,6 +104,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--output", type=Path, help="a JSON file, with each kernel's time")
     arguments = parser.parse_args()
+    require(parser)
     results = {}
     for name in arguments.shape or SHAPES:
         result = results[name] = measure(SHAPES[name], arguments.repeats)

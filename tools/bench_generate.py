@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import kernel_ms, machine, wall_ms
+from timing import kernel_ms, machine, require, wall_ms
 from torch import Tensor
 
 from mamba2_megatron.config.load import load_config
@@ -119,6 +119,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true", help="time ours alone")
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
+    require(parser)
 
     peers = [] if args.no_peer or not find_spec("mamba_ssm") else ["mamba_ssm"]
     report: dict[str, Any] = {"machine": machine(*peers), "cases": []}

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import kernel_ms, machine, wall_ms
+from timing import kernel_ms, machine, require, wall_ms
 from torch import Tensor, nn
 
 from mamba2_megatron import Mamba2
@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--no-peer", action="store_true", help="time only our layer")
     args = parser.parse_args()
+    require(parser)
     in_megatron = args.host == "megatron"
     build = megatron_mixer if in_megatron else mamba_ssm_layer
     sides = ["ours"] if args.no_peer else ["theirs", "ours"]

@@ -13,14 +13,12 @@ import json
 import weakref
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_step import GPU, measure, our_step, random_tokens
-from timing import machine
+from bench_step import GPU, Step, measure, our_step, parse_arguments, random_tokens
+from timing import machine, require
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
@@ -71,9 +69,7 @@ def megatron_settings(config: Config, recipe: str | None) -> dict[str, Any]:
     )
 
 
-def megatron_step(
-    config: Config, mixer: str, recipe: str | None, micro_batches: int
-) -> Callable[[], object]:
+def megatron_step(config: Config, mixer: str, recipe: str | None, micro_batches: int) -> Step:
     from megatron.core import distributed, parallel_state, tensor_parallel
     from megatron.core.models.mamba import MambaModel
     from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec
@@ -99,11 +95,13 @@ def megatron_step(
     rows = random_tokens(config, 1).to(GPU)
     inputs, labels = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
-    def step() -> None:
+    def step() -> torch.Tensor:
         ddp.zero_grad_buffer()
         model.set_is_first_microbatch()  # the weights are cast to FP8 once a step
         for _ in range(micro_batches):
-            ddp(inputs, None, None, labels=labels).mean().backward()
+            loss = ddp(inputs, None, None, labels=labels).mean()
+            loss.backward()
+        return loss.detach()
 
     weakref.finalize(step, ddp.grad_accs.clear)  # or their hooks would keep the model for ever
     step()  # its tuning allocates memory that is no part of a step
@@ -117,15 +115,8 @@ def main() -> None:
     )
     parser.add_argument("--precisions", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--mixers", nargs="+", choices=["stock", "ours"], default=["stock", "ours"])
-    parser.add_argument("--micro-batches", type=int, default=8, help="in each timed step")
-    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
-    if args.micro_batches < 2:
-        parser.error("--micro-batches must be 2 or more")
-    if missing := [name for name in NEEDED if not find_spec(name)]:
-        parser.error(f"this benchmark needs {', '.join(missing)}")
+    args = parse_arguments(parser)
+    require(parser, *NEEDED)
 
     report: dict[str, Any] = machine("megatron.core", "transformer_engine", "mamba_ssm")
     results = report["results"] = {}

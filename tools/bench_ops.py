@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import kernel_ms, machine
+from timing import kernel_ms, machine, require
 from torch import Tensor
 
 from mamba2_megatron.kernels.activation import squared_relu, swiglu
@@ -89,8 +89,7 @@ def main() -> None:
     parser.add_argument("--size", action="append", help="TOKENS,D_MODEL; repeatable")
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
+    require(parser)
 
     source, target = noise(2, 2**28).detach()
     copy = terabytes_per_s(lambda: target.copy_(source), 2 * source.nbytes)

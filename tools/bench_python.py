@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from timing import kernel_ms, machine, wall_ms
+from timing import kernel_ms, machine, require, wall_ms
 from torch import nn
 
 from mamba2_megatron import Mamba2
@@ -52,6 +52,7 @@ def main() -> None:
     )
     parser.add_argument("--model", action="store_true")
     args = parser.parse_args()
+    require(parser)
     calls = {"one layer": (stack_call(1), 50), f"{LAYERS} layers": (stack_call(LAYERS), 3)}
     if args.model:
         calls |= {f"model at batch {batch}": (model_call(batch), 3) for batch in (2, 16)}

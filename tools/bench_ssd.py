@@ -4,18 +4,18 @@
     python tools/bench_ssd.py --shape 8,4096,48,64,128,1 --documents 6 --output ssd.json
 
 Both get the same inputs, with D, dt_bias and softplus. GPU time is the sum of kernel durations.
+Without --no-peer, it needs `pip install mamba-ssm`.
 """
 
 import argparse
 import json
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from timing import kernel_ms, machine, wall_ms
+from timing import kernel_ms, machine, require, require_finite, wall_ms
 from torch import Tensor
 
 from mamba2_megatron import ssd
@@ -63,6 +63,7 @@ def measure(
         return [y.detach(), *torch.autograd.grad(y, list(inputs.values()), dy)]
 
     results = both()  # compiles, and lets mamba_ssm tune
+    require_finite(results)
     wall, kernels = wall_ms(both, repeats), kernel_ms(both, repeats)
     forward = sum(kernel_ms(lambda: op(**inputs), repeats).values())
     times = {"gpu_ms": sum(kernels.values()), "forward_gpu_ms": forward, "wall_ms": wall}
@@ -108,10 +109,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
-    if not args.no_peer and find_spec("mamba_ssm") is None:
-        parser.error("mamba_ssm is not installed: pip install mamba-ssm, or pass --no-peer")
+    require(parser, *() if args.no_peer else ["mamba_ssm"])
 
     report: dict[str, Any] = machine() if args.no_peer else machine("mamba_ssm")
     report |= {"dtype": args.dtype, "documents": args.documents, "results": {}}

@@ -8,7 +8,7 @@ import argparse
 import json
 
 import torch
-from timing import machine, wall_ms
+from timing import machine, require, require_finite, wall_ms
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.data.samples import Batch
@@ -27,8 +27,7 @@ def main() -> None:
     )
     parser.add_argument("overrides", nargs="*", help=f"for m2m train, after {' '.join(DEFAULTS)}")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
+    require(parser)
     settings = dict(override.split("=", 1) for override in (*DEFAULTS, *args.overrides))
     config = load_config([*map("=".join, settings.items())]).for_ranks(1).for_device(GPU.type)
     engine = TorchEngine(config, Mesh(config.parallel, GPU.type), GPU)
@@ -46,6 +45,8 @@ def main() -> None:
     for step in steps.values():
         wall_ms(step, repeats=2, rounds=1)  # compiles, and records the graphs
     found = {name: wall_ms(step, repeats=1, rounds=5) for name, step in steps.items()}
+    last = engine.step(batch, 1e-4)
+    require_finite([last.loss, last.grad_norm])
     plain, observed = found.values()
     found["percent_of_the_run"] = 100 * (observed - plain) / (config.run.stats_every * plain)
     print(json.dumps(machine() | settings | found))

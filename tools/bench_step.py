@@ -6,6 +6,7 @@
 Ours is forward, loss, backward and fp32 gradient accumulation, with the once-a-step cast of the
 weights spread over --micro-batches. The peer is at its most favourable: bf16 weights and
 gradients, and Liger's cross-entropy. The ratio is the peer's GPU time over our wall time.
+Without --no-peer, it needs `pip install mamba-ssm causal-conv1d liger-kernel`.
 """
 
 import argparse
@@ -13,13 +14,13 @@ import gc
 import json
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from peer import peer_model
-from timing import kernel_ms, machine, wall_ms
+from timing import kernel_ms, machine, require, require_finite, wall_ms
+from torch import Tensor
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
@@ -37,14 +38,16 @@ CASES = [
 ]
 GPU = torch.device("cuda:0")
 
+Step = Callable[[], Tensor]  # returns its loss
 
-def random_tokens(config: Config, micro_batches: int) -> torch.Tensor:
+
+def random_tokens(config: Config, micro_batches: int) -> Tensor:
     assert config.train.micro_batch
     rows = micro_batches * config.train.micro_batch
     return torch.randint(config.model.vocab_size, (rows, config.data.seq_len + 1))
 
 
-def our_step(config: Config, micro_batches: int) -> Callable[[], object]:
+def our_step(config: Config, micro_batches: int) -> Step:
     step = TrainStep.of(config, Mesh(config.parallel, GPU.type), GPU)
     step.load(lambda part: part.fill(torch.empty(part.shape, device=GPU), None))
     tokens, documents = random_tokens(config, micro_batches), None
@@ -53,33 +56,38 @@ def our_step(config: Config, micro_batches: int) -> Callable[[], object]:
     return partial(step.forward_backward, tokens, documents)
 
 
-def peer_step(config: Config) -> Callable[[], object]:
+def peer_step(config: Config) -> Step:
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
 
     model, tokens = peer_model(config.model, torch.bfloat16), random_tokens(config, 1).to(GPU)
 
-    def step() -> None:
+    def step() -> Tensor:
         logits = model(tokens[:, :-1]).logits.flatten(0, 1)
-        LigerCrossEntropyFunction.apply(logits, tokens[:, 1:].flatten(), None)[0].backward()
+        loss = LigerCrossEntropyFunction.apply(logits, tokens[:, 1:].flatten(), None)[0]
+        loss.backward()
         model.zero_grad()  # so that it pays for no accumulation
+        return loss.detach()
 
     step()  # its tuning allocates memory that is no part of a step
     torch.cuda.reset_peak_memory_stats()
     return step
 
 
-def measure(
-    config: Config, build: Callable[[], Callable[[], object]], per_call: int
-) -> dict[str, Any]:
+def measure(config: Config, build: Callable[[], Step], per_call: int) -> dict[str, Any]:
     """Figures for one micro-batch, of which a call runs `per_call`."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    step = build()
+    built, losses = build(), []
+
+    def step() -> None:
+        losses.append(built())
+
     step()  # compiles, and records our graphs: later steps allocate nothing
     peak, resident = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
     wall = wall_ms(step, 1, rounds=3 if per_call == 1 else 1) / per_call
     kernels = {name: ms / per_call for name, ms in kernel_ms(step, 1).items()}
+    require_finite(losses)
     assert config.train.micro_batch
     tokens = config.train.micro_batch * config.data.seq_len
     tflops, most = (
@@ -96,21 +104,24 @@ def measure(
     }
 
 
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """With those that `measure`'s callers share."""
+    parser.add_argument("--micro-batches", type=int, default=8, help="in each timed step")
+    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
+    args = parser.parse_args()
+    if args.micro_batches < 2:
+        parser.error("--micro-batches must be 2 or more")
+    return args
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--case", action="append", help="overrides, as for m2m train; repeatable")
-    parser.add_argument("--micro-batches", type=int, default=8, help="in each of our timed steps")
     parser.add_argument("--no-peer", action="store_true", help="time only our step")
-    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
-    if args.micro_batches < 2:
-        parser.error("--micro-batches must be 2 or more")
-    if not args.no_peer and not (find_spec("mamba_ssm") and find_spec("liger_kernel")):
-        parser.error("pip install mamba-ssm causal-conv1d liger-kernel, or pass --no-peer")
+    args = parse_arguments(parser)
+    require(parser, *() if args.no_peer else ("mamba_ssm", "liger_kernel"))
 
     report: dict[str, Any] = machine() if args.no_peer else machine("mamba_ssm")
     report["results"], peers = {}, {}

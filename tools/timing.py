@@ -1,13 +1,30 @@
 """How the benchmarks measure."""
 
+import argparse
 import statistics
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+
+def require(parser: argparse.ArgumentParser, *modules: str) -> None:
+    """A GPU, and those modules."""
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+    if missing := [name for name in modules if not find_spec(name)]:
+        parser.error(f"this needs {', '.join(missing)}. See --help")
+
+
+def require_finite(results: Iterable[torch.Tensor | float]) -> None:
+    """A GPU draws less power on NaNs, and so runs faster."""
+    if not all(torch.as_tensor(result).isfinite().all() for result in results):
+        sys.exit("A loss or a gradient is not finite, so its time would mean nothing.")
 
 
 def kernel_ms(call: Callable[[], object], repeats: int) -> dict[str, float]:
