@@ -127,6 +127,7 @@ class EmulatedLinks:
 
     def __init__(self, cluster: Cluster) -> None:
         self.are_free = False
+        self.transfers = 0
         self._cluster = cluster
         priority = -1 if os.environ.get("TORCH_NCCL_HIGH_PRIORITY") == "1" else 0
         new_stream = partial(torch.cuda.Stream, priority=priority)
@@ -137,6 +138,7 @@ class EmulatedLinks:
     def __call__(self, echo: Echo) -> dist.Work:
         tensor = echo.received if echo.sent is None else echo.sent
         assert tensor is not None
+        self.transfers += 1
         if len(echo.members) == 1 or not tensor.is_cuda:
             return free_links(echo)
         if self.are_free and echo.collective is not Collective.ALL_GATHER:

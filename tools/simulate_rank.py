@@ -23,6 +23,7 @@ import torch
 from echo_group import as_rank
 from emulated_links import EmulatedLinks
 from step_profile import profile_step
+from timing import NOT_FINITE
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.schema import Config
@@ -77,6 +78,7 @@ class SimulatedRank:
     def step(self, free_links: bool = False) -> float:
         """Its seconds."""
         self._links.are_free = free_links
+        self._links.transfers = 0
         start = time.perf_counter()
         self._is_finite &= not self.engine.step(self._batch, lr=0.0).skipped
         return time.perf_counter() - start
@@ -102,6 +104,7 @@ class SimulatedRank:
     def description(self) -> dict[str, Any]:
         config, step, on_gpu = self._config, self.engine.model, self._on_gpu
         return {
+            "simulated": True,
             "gpus": self._mesh.world_size,
             "rank": self._mesh.rank,
             "device": torch.cuda.get_device_name() if on_gpu else "cpu",
@@ -113,7 +116,8 @@ class SimulatedRank:
             "micro_batches": len(self._batch.tokens) // step.micro_batch,
             "precision": config.for_device(step.device.type).train.precision,
             "recompute": config.train.recompute,
-            "finite": self._is_finite,  # a GPU is faster on NaNs
+            "finite": self._is_finite,
+            "transfers": self._links.transfers,  # in a step
             "peak_allocated_gib": torch.cuda.max_memory_allocated() / GIB if on_gpu else None,
             "peak_reserved_gib": torch.cuda.max_memory_reserved() / GIB if on_gpu else None,
         }
@@ -206,6 +210,8 @@ def main(arguments: list[str] | None = None) -> None:
     print(text)
     if args.output:
         args.output.write_text(text + "\n")
+    if not (report["finite"] and report.get("without_cp", report)["finite"]):
+        sys.exit(NOT_FINITE)
 
 
 if __name__ == "__main__":

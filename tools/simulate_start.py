@@ -25,6 +25,7 @@ from typing import Any
 
 import torch
 from echo_group import as_rank
+from plan_cases import wide_hybrid
 
 from mamba2_megatron.checkpoint.folder import CheckpointFolder
 from mamba2_megatron.checkpoint.index import INDEX, Index
@@ -45,12 +46,6 @@ from mamba2_megatron.training.engine import TorchEngine
 
 CPU = torch.device("cpu")
 GROUPS = "model", "optimizer"
-# With 118 layers, this has 56B parameters.
-PERIOD = "M-M-M-M*-M-"
-MODEL = (
-    *("model=hybrid_8b", "model.d_model=8192", "model.mlp_width=32768", "model.d_state=256"),
-    *("model.vocab_size=131072", "parallel.tp=8", "train.micro_batch=1"),
-)
 
 
 class Job:
@@ -222,9 +217,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=118)
     parser.add_argument("overrides", nargs="*", help="settings, as for m2m train")
     args = parser.parse_args()
-    pattern = (PERIOD * args.layers)[: args.layers]
-    sizes = f"model.pattern='{pattern}'", f"train.global_batch={args.ranks}"
-    config = load_config([*MODEL, *sizes, *args.overrides])
+    batch = "train.micro_batch=1", f"train.global_batch={args.ranks}"
+    config = load_config([*wide_hybrid(args.layers).split(), *batch, *args.overrides])
     config.check(args.ranks)
     config = settle(config, args.ranks, None)
     with as_rank(0, args.ranks), TemporaryDirectory() as run_dir:

@@ -12,6 +12,8 @@ from importlib.util import find_spec
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+NOT_FINITE = "A loss or a gradient is not finite. A GPU is faster on NaNs, so the times are void."
+
 
 def require(parser: argparse.ArgumentParser, *modules: str) -> None:
     """A GPU, and those modules."""
@@ -22,9 +24,8 @@ def require(parser: argparse.ArgumentParser, *modules: str) -> None:
 
 
 def require_finite(results: Iterable[torch.Tensor | float]) -> None:
-    """A GPU draws less power on NaNs, and so runs faster."""
     if not all(torch.as_tensor(result).isfinite().all() for result in results):
-        sys.exit("A loss or a gradient is not finite, so its time would mean nothing.")
+        sys.exit(NOT_FINITE)
 
 
 def kernel_ms(call: Callable[[], object], repeats: int) -> dict[str, float]:
