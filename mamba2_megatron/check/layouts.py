@@ -34,6 +34,7 @@ LAYOUTS = {
         "tp=2": ParallelConfig(tp=2),
         "tp=2 sp": ParallelConfig(tp=2, sp=True, tp_chunks=4),
         "cp=2": ParallelConfig(cp=2),
+        "ep=2": ParallelConfig(ep=2),
         "pp=2": ParallelConfig(pp=2),
         "pp=2 interleave=2": ParallelConfig(pp=2, interleave=2),
     },
@@ -154,7 +155,7 @@ def _train(
     """With plain gradient descent, so that a graph that keeps old weights shows."""
     config = replace(config, train=replace(config.train, cuda_graphs=cuda_graphs))
     model = TrainStep.of(config, mesh, device)
-    model.load(initial_weight)
+    model.load(partial(initial_weight, config.model))
     results = []
     for step in range(steps):
         batch = own_batch(config, mesh, step)
@@ -163,6 +164,8 @@ def _train(
             "the gradient norm": Piece.of(model.gradient_norm()),
         }
         for name, parameter in model.parameters.items():
+            if not model.weights.parts[name].trainable:
+                continue
             assert parameter.grad is not None
             gradient = pieces[f"the gradient of {name}"] = Piece.of(parameter.grad)
             Piece.of(parameter).values.sub_(gradient.values, alpha=LEARNING_RATE)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from mamba2_megatron.check.grouping import teams
@@ -100,7 +101,7 @@ def _save_and_resume(session: Session, team: Team, config: Config, run_dir: Path
         return copied({name: piece for group in groups for name, piece in group})
 
     unbroken = TorchEngine(config, mesh, session.device)
-    unbroken.load(initial_weight)
+    unbroken.load(partial(initial_weight, config.model))
     state_after(unbroken, step=1)
     try:  # these raise on every rank of the team, or on none
         writer = CheckpointWriter(folder, config.checkpoint, team, unbroken.tensors(), extras={})

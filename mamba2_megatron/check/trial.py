@@ -8,23 +8,16 @@ from torch import Tensor
 
 from mamba2_megatron.checkpoint.shards import Piece
 from mamba2_megatron.config.load import load_config
+from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.config.parallel import ParallelConfig
 from mamba2_megatron.config.schema import Config
 from mamba2_megatron.data.samples import Batch
+from mamba2_megatron.model.layers import LAYER_KINDS
 from mamba2_megatron.parallel.mesh import Mesh
 from mamba2_megatron.parallel.param_spec import ParamSpec, Role
 
-# Every built-in kind of layer, with the head and state sizes of real models.
 SETTINGS = (
-    "model.pattern='M*-M'",
     "model.d_model=128",
-    "model.d_state=128",
-    "model.head_dim=64",
-    "model.attn_head_dim=64",
-    "model.attn_heads=4",
-    "model.attn_kv_heads=2",
-    "model.attn_conv=4",
-    "model.mlp_width=256",
     "data.reset_at_documents=true",
     "train.global_batch=4",
     "train.micro_batch=1",
@@ -36,8 +29,12 @@ Values = dict[str, Piece]  # this rank's part of some tensors, on the CPU
 
 
 def trial_config(device: torch.device) -> Config:
-    """For one process, in the precision that training would choose on `device`."""
-    config = load_config([*SETTINGS, f"data.seq_len={SEQ_LEN[device.type]}"])
+    """Every built-in kind of layer, for one process, in the precision of training on `device`."""
+    letters = "".join(dict.fromkeys(kind.letter for kind in LAYER_KINDS))
+    pattern = letters + letters[0]  # two layers of a kind may take turns in the same memory
+    sizes = (f"model.{setting}" for kind in LAYER_KINDS for setting in kind.trial_settings)
+    length = f"data.seq_len={SEQ_LEN[device.type]}"
+    config = load_config([*SETTINGS, *sizes, f"model.pattern='{pattern}'", length])
     return config.for_ranks(1).for_device(device.type)
 
 
@@ -45,16 +42,16 @@ def on_layout(config: Config, layout: ParallelConfig, ranks: int) -> Config:
     return replace(config, parallel=layout).for_ranks(ranks)
 
 
-def initial_weight(spec: ParamSpec) -> Tensor:
-    """With slow decays and long steps, so that a fault in the carried state shows."""
+def initial_weight(model: ModelConfig, spec: ParamSpec) -> Tensor:
+    """With values under which a fault shows."""
     whole = spec.initial(0)
-    if spec.name.endswith("A_log"):
-        return whole - 4
-    if spec.name.endswith("dt_bias"):
-        return whole + 3
-    if spec.role == Role.NORM or spec.name.endswith(".D"):
+    if spec.role == Role.NORM:
         return whole * torch.linspace(0.5, 1.5, len(whole))
-    return whole * 2 if spec.part in ("B", "C") else whole
+    layer, in_mixer, parameter = spec.parameter.partition(".mixer.")
+    if not in_mixer:
+        return whole
+    kind = model.kinds[model.pattern[int(layer.removeprefix("layers."))]]
+    return kind.trial_weight(replace(spec, parameter=parameter), whole)
 
 
 def own_batch(config: Config, mesh: Mesh, step: int) -> Batch:

@@ -15,6 +15,7 @@ from mamba2_megatron.checkpoint.shards import ShardedTensors
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
 from mamba2_megatron.model.layers.moe import MoeKind
+from mamba2_megatron.parallel import expert
 from mamba2_megatron.parallel.param_group import local
 from mamba2_megatron.training.step import TrainStep
 from tests.training.cpu_graphs import CpuGraphs
@@ -103,6 +104,11 @@ def wrong_gradient_under_cp():
     _then(TrainStep, "forward_backward", scale)
 
 
+def wrong_gradient_of_experts():
+    """What returns from the other rank's experts is off by a hundredth, in the backward pass."""
+    _then(expert._Trip, "receive_gradient", lambda _, __, dx, ___: dx.mul_(1.01))
+
+
 def wrong_bytes_from_the_disk():
     _then(ShardedTensors, "fill", lambda _, __, pieces: [*pieces.values()][-1].values.add_(1e-3))
 
@@ -126,7 +132,7 @@ def stand_in_for_a_gpu(wrong_kernel=False, wrong_replay=False):
         check_kernels(session, *rest)
 
     def layouts(session, config):
-        model = replace(config.model, pattern="MM-M")  # a CPU cannot replay packed attention
+        model = replace(config.model, pattern="MM-E")  # a CPU cannot replay packed attention
         train = replace(config.train, precision="bf16")
         check_layouts(session, replace(config, model=model, train=train))
 

@@ -63,7 +63,7 @@ def test_sound_machines_pass_although_one_is_slow_for_a_while(tmp_path, capsys):
 
     assert report["passed"] and report["format_version"] == 1
     assert named(report, "not run") == NEED_A_GPU
-    assert len(named(report, "passed")) == len(report["checks"]) - len(NEED_A_GPU) == 18
+    assert len(named(report, "passed")) == len(report["checks"]) - len(NEED_A_GPU) == 19
     links = {(link["kind"], *link["ranks"]) for link in report["links"]}
     assert links == {("within nodes", *pair) for pair in [(0, 1), (2, 3)]} | {
         ("across nodes", *pair) for pair in [(0, 2), (0, 4), (2, 4), (1, 3)]
@@ -86,7 +86,7 @@ def test_planted_wrong_results_and_slow_ranks_are_named(tmp_path, capsys):
         0: [faults.wrong_matmul, partial(faults.garble_what_comes_from, 3)],
         1: [faults.slow_links, faults.wrong_bytes_from_the_disk],
         2: [faults.slow_matmul, faults.wrong_all_reduce],
-        3: [faults.wrong_gradient_under_cp],
+        3: [faults.wrong_gradient_under_cp, faults.wrong_gradient_of_experts],
     }
     check = Check(tmp_path, "aaaa", planted)
     report, printed = check.result(status=1)
@@ -99,6 +99,7 @@ def test_planted_wrong_results_and_slow_ranks_are_named(tmp_path, capsys):
         "links within nodes: speed": [[1]],
         "collectives within nodes": [[2]],
         "layout cp=2": [[3]],
+        "layout ep=2": [[0], [3]],
         "save and resume": [[1], [2]],  # which share their gradients
     }
     assert named(report, "failed") == set(blamed(report))
