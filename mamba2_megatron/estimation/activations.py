@@ -36,7 +36,10 @@ def _block(work: Workload, kind: str) -> Activations:
     if work.tp_overlaps:  # out_proj's weight gradient comes last
         scratch += work.itemsize * work.tokens * work.model.d_model
     if work.recompute == "full":
-        return Activations(residual, saved + scratch)
+        kept = residual
+        if all(map(work.takes_chunks, work.costs)):  # then the norms are not recomputed
+            kept = normalised * (1 + mixer.sums_scalars)
+        return Activations(kept, saved + scratch)
     return Activations(saved, scratch)
 
 

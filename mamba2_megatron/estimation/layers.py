@@ -93,6 +93,8 @@ class Layers:
         self.fp8_kinds = set(compress(self.pattern, in_fp8))
         self.kinds = [EMBEDDING, *self.letters, HEAD]
         self._specs = param_specs(config.model)
+        blocks = zip(self.by_letter, self._one_of_each().blocks, strict=True)
+        self.takes_chunks = {letter: block.mixer.takes_chunks for letter, block in blocks}
         self._optim = config.optim
         self.optimizer = optimizer_costs(self._specs, config.optim)
         self.whole_tensors = cache(self._whole_tensors)
@@ -136,13 +138,16 @@ class Layers:
     def _weights(self, tp: int, sp: bool, shards: int, ep: int) -> dict[str, LayerWeights]:
         return {kind: _share(parts, tp, shards, ep) for kind, parts in self._parts(tp, sp).items()}
 
-    def _parts_by_kind(self, tp: int, sp: bool) -> dict[str, list[ParamSpec]]:
+    def _one_of_each(self, tp: int = 1, sp: bool = False) -> LanguageModel:
         pattern = "".join(self.by_letter)
         compute = ComputeConfig(_WithoutProcesses(sequence=sp, ranks=tp))
         with torch.device("meta"):
-            model = LanguageModel(replace(self._model, pattern=pattern), compute=compute)
+            return LanguageModel(replace(self._model, pattern=pattern), compute=compute)
+
+    def _parts_by_kind(self, tp: int, sp: bool) -> dict[str, list[ParamSpec]]:
+        model = self._one_of_each(tp, sp)
         named = {part.name: part for part in model.param_specs}
-        blocks = dict(zip(pattern, model.blocks, strict=True))
+        blocks = dict(zip(self.by_letter, model.blocks, strict=True))
         return {
             EMBEDDING: [named["embedding.weight"]],
             **{kind: blocks[letter].param_specs for kind, letter in self.letters.items()},

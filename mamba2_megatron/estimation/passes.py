@@ -131,7 +131,7 @@ def _block(work: Workload, kind: str) -> Passes:
         backward += forward + Cost(host=hardware.HOST_CHECKPOINT_SECONDS)
         has_projections = [len(shape) for shape in matrices] == [2, 2]
         has_projections &= not work.weights[kind].experts
-        if work.layout.tp > 1 and has_projections and not cost.sums_scalars:  # it skips out_proj
+        if work.layout.tp > 1 and has_projections and not work.recomputes_output(kind):
             backward += Cost(
                 -_matmul(work, math.prod(matrices[-1]), work.tokens, work.is_fp8(kind))
             )

@@ -61,8 +61,8 @@ def layer_transfers(work: Workload, kind: str) -> LayerTransfers:
     if kind == HEAD:
         return LayerTransfers(enter + _loss(work), [], d_enter)
     inside, again = list(work.costs[kind].transfers), []
-    if work.recompute == "full":  # it stops at the last op that saves a tensor
-        again = enter + inside + (leave if work.costs[kind].sums_scalars else [])
+    if work.recompute == "full":
+        again = enter + inside + (leave if work.recomputes_output(kind) else [])
     return LayerTransfers(enter + inside + leave, again, d_leave + inside + d_enter)
 
 

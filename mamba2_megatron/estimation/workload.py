@@ -137,6 +137,15 @@ class Workload:
         """Whether a layer's projections save their input as FP8, rather than cast it again."""
         return self.is_fp8(kind) and not self.costs[kind].recasts_inputs
 
+    def takes_chunks(self, kind: str) -> bool:
+        """If so, the next layer's norm finishes its output, and no recomputation repeats that."""
+        has_chunks = self.sp and self.tp_chunks > 1
+        return has_chunks and self.layers.takes_chunks[self.layers.letters[kind]]
+
+    def recomputes_output(self, kind: str) -> bool:
+        """Full recomputation stops at the last op that saves a tensor."""
+        return self.costs[kind].sums_scalars and not self.takes_chunks(kind)
+
     def _layer_cost(self, kind: str) -> LayerCost:
         letter = self.layers.letters[kind]
         shape = replace(self.shape, fp8=self.is_fp8(kind), matrices=self.weights[kind].matrices)

@@ -31,6 +31,11 @@ def test_so_does_a_shared_group_in_fp8(recompute):
     assert_saved_bytes_match(f"pattern=MMM tp=2 precision=fp8 recompute={recompute}")
 
 
+@pytest.mark.parametrize("pattern", ["MMMM d_model=1024", "----"])
+def test_so_does_a_recomputed_layer_whose_tokens_come_in_chunks(pattern):
+    assert_saved_bytes_match(f"pattern={pattern} tp=2 sp=true tp_chunks=4 recompute=full")
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_random_layers_save_the_planned_bytes():

@@ -71,6 +71,7 @@ def really_sent(settings):
         "tp=2",
         "tp=2 recompute=full attn_kv_heads=1",
         "tp=2 sp=true n_groups=2 recompute=full",
+        "tp=2 sp=true tp_chunks=4 recompute=full",
         "tp=4 sp=true attn_kv_heads=4",
         "tp=2 sp=true dp=2",
         "tp=2 sp=true pattern=MM precision=fp8 recompute=full",
