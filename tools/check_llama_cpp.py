@@ -50,6 +50,7 @@ CASES: list[tuple[str, str | None, dict[str, Any]]] = [  # a name, --class, and 
     ("latent", None, dict(pattern="ME*E", moe=replace(SIGMOID, latent_width=64), **NEMOTRON)),
     ("granite_4_h_tiny", None, dict(pattern="ME*E", moe=SOFTMAX, rotary_fraction=0.0, **GRANITE)),
     ("full rotary", None, dict(pattern="M-*-", rotary_fraction=1.0, n_groups=2)),
+    ("quarter rotary", None, dict(pattern="ME*E", moe=SOFTMAX, rotary_fraction=0.25)),
     ("no positions", None, dict(pattern="*-*-", rotary_fraction=0.0)),
     ("Granite, attention only", None, dict(pattern="*-*-", rotary_fraction=1.0, **GRANITE)),
     ("full rotary", "Bamba", dict(pattern="M-*-", rotary_fraction=1.0)),

@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,21 @@ def random_batch(config: Config, rows: int) -> tuple[torch.Tensor, torch.Tensor 
     return tokens, (torch.rand(rows, length, generator=generator) < 1 / DOCUMENT_LENGTH).cumsum(1)
 
 
+def _keep_scores_apart(engine: TorchEngine, device: torch.device) -> None:
+    """A gathered weight has this rank's rows many times over. Where each row gives a score, those
+    would tie, and send every token to the same few experts. So each pass puts whole values back."""
+    model = engine.language_model
+    for part in engine.model.weights.small.parts:
+        if part.scalar_outputs and part.split is None and not part.part:
+            owner = model.get_submodule(part.parameter.rpartition(".")[0])
+            copy = model.get_parameter(part.parameter).data
+            owner.register_forward_pre_hook(partial(_put_back, copy, part.initial(0).to(device)))
+
+
+def _put_back(copy: torch.Tensor, values: torch.Tensor, *_: object) -> None:
+    copy.copy_(values)
+
+
 class SimulatedRank:
     """The trainer's engine, with random weights and one batch. See `simulated_rank`."""
 
@@ -66,6 +82,7 @@ class SimulatedRank:
         self._mesh = Mesh(config.parallel, device.type)
         self.engine = TorchEngine(config, self._mesh, device)
         self.engine.load(lambda part: part.fill(torch.empty(part.shape, device=device), None))
+        _keep_scores_apart(self.engine, device)
         if self._on_gpu:  # the trainer draws its initial weights on the CPU
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()

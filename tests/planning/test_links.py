@@ -1,5 +1,6 @@
 """The time of one transfer, and the emulator that spends it."""
 
+import importlib
 import math
 import os
 import random
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from mamba2_megatron.config.load import load_config
 from mamba2_megatron.estimation.hardware import CARDS, Cluster
 from mamba2_megatron.estimation.links import MIB, Span, transfer_seconds
 from mamba2_megatron.model.cost import Collective
@@ -93,6 +95,53 @@ def test_a_step_is_divided_into_compute_exposed_communication_and_idling():
     found = divide(compute, transfers=[(50, 120), (190, 300)])
     microseconds = {name: round(1e6 * seconds) for name, seconds in found.items()}
     assert list(microseconds.values()) == [400, 100, 100, 180]
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    """Imports one, as Python would run it."""
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    return importlib.import_module
+
+
+@pytest.mark.slow
+def test_the_jobs_with_a_target_fit_the_card_and_are_judged_against_no_overlap(tool, monkeypatch):
+    check_plan, runs = tool("check_plan"), []
+
+    def simulated(_, config, free_links=False, **__):
+        runs.append((config.parallel.tp_overlap, free_links))
+        times = {"free_step_s": 2.0} if free_links else {"step_s": 2.12, "free_step_s": 2.1}
+        memory = {"peak_allocated_gib": 1, "peak_reserved_gib": 1}
+        parts = divide(compute=[(0, 2e6)], transfers=[(1e6, 2.1e6)])
+        return times | memory | {"finite": True, "transfers": 1234, "profiled_step": parts}
+
+    monkeypatch.setattr(check_plan, "in_new_process", simulated)
+    rows = [check_plan.compare(case, Cluster(), 1) for case in check_plan.LINKS]
+    assert all(row["predicted"]["peak_reserved_gib"] < 75 for row in rows)
+    assert runs[:3] == [(True, False), (False, True), (True, False)]
+    first = list(check_plan.links_table(rows))[2].split()
+    assert first[:7] == ["2.120", "2.000", "2.000", "0.100", "0.000", "6.0%", "5.0%"]
+    planned = [row | {"errors": {}} for row in rows]
+    assert list(map(check_plan.holds, planned)) == [False, True, False, True, True]
+    assert not check_plan.holds(planned[1] | {"free": {"finite": False}})
+
+
+@pytest.mark.slow
+def test_a_simulated_rank_sends_tokens_to_every_expert(tool):
+    settings = "model=tiny_moe model.pattern=E parallel.ep=4 train.global_batch=8 data.seq_len=256"
+    config = load_config(settings.split())
+    with tool("simulate_rank").simulated_rank(config, 8, 0, Cluster()) as rank:
+        rank.step()
+        loads = rank.engine.model.statistics.of_layer("layers.0")["load"]
+    assert loads.min() > 0.25 * loads.mean()
+
+
+def test_a_benchmark_stops_at_a_result_that_is_not_finite(tool):
+    require_finite = tool("timing").require_finite
+    require_finite([1.0, torch.ones(3)])
+    for bad in math.nan, torch.tensor([1, math.inf]):
+        with pytest.raises(SystemExit, match="not finite"):
+            require_finite([1.0, bad])
 
 
 @pytest.mark.gpu
