@@ -7,6 +7,7 @@ PREFIX.part-00000-of-00030.idx and .bin ...   whole files, prepared by separate 
 
 import json
 import logging
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -196,5 +197,6 @@ def read_tokenizer(prefix: Path, record: Record) -> TokenizerRecord:
 
 def _find(prefix: Path, suffix_pattern: str) -> dict[Path, re.Match[str]]:
     pattern = re.compile(re.escape(prefix.name) + suffix_pattern)
-    paths = prefix.parent.iterdir() if prefix.parent.is_dir() else ()
-    return {path: match for path in paths if (match := pattern.fullmatch(path.name))}
+    # Names, not paths: a folder of a thousand sources is listed for each of them.
+    names = os.listdir(prefix.parent) if prefix.parent.is_dir() else ()  # noqa: PTH208
+    return {prefix.parent / match[0]: match for match in map(pattern.fullmatch, names) if match}
