@@ -33,6 +33,7 @@ class Backlog:
         self.folder = CheckpointFolder(run_dir)
         self._done = scored
         self._waiting: dict[Saved, Checkpoint | None] = {}  # None if it is not held
+        self._at_risk: set[Saved] = set()  # those that retention may remove, for want of a place
         self._settled: set[int] = set()  # steps that were done, as of the last listing
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -56,6 +57,11 @@ class Backlog:
         with self._lock:
             self._done.add(saved)
             self._waiting.pop(saved, None)
+            self._at_risk.discard(saved)
+            while self._at_risk and self._has_room():
+                self._at_risk.remove(oldest := min(self._at_risk))
+                if self.is_current(oldest):
+                    self._waiting[oldest] = self._hold(oldest)
 
     def is_current(self, saved: Saved) -> bool:
         """False once retention has removed it, or a rollback has set it aside."""
@@ -76,7 +82,7 @@ class Backlog:
             if saved in self._done or saved in self._waiting:
                 self._settled.add(step)
             elif saved:
-                self._waiting[saved] = self._hold(step)
+                self._waiting[saved] = self._hold(saved)
 
     def _saved_at(self, step: int) -> Saved | None:
         try:
@@ -85,20 +91,25 @@ class Backlog:
             return None
         return Saved(step, text.partition(" ")[0])
 
-    def _hold(self, step: int) -> Checkpoint | None:
+    def _has_room(self) -> bool:
+        return sum(held is not None for held in self._waiting.values()) < MOST_HELD
+
+    def _hold(self, saved: Saved) -> Checkpoint | None:
         try:
-            checkpoint = Checkpoint(self.folder.of_step(step), hold=True)
+            checkpoint = Checkpoint(self.folder.of_step(saved.step), hold=True)
         except DamagedCheckpoint:  # which is reported when its turn comes
             return None
         retention = CheckpointConfig(**checkpoint.manifest.config["checkpoint"])
-        if retention.keep is None or retention.is_milestone(step):
+        if retention.keep is None or retention.is_milestone(saved.step):
             return None
-        if sum(held is not None for held in self._waiting.values()) < MOST_HELD:
+        if self._has_room():
             return checkpoint
-        logger.warning(
-            "%d checkpoints are waiting to be scored, so retention may remove step %d before its "
-            "turn. To keep up, use --limit, or fewer tasks.",
-            MOST_HELD,
-            step,
-        )
+        if not self._at_risk:
+            logger.warning(
+                "%d checkpoints are waiting to be scored, so retention may remove step %d and "
+                "later ones before their turn. To keep up, use --limit, or fewer tasks.",
+                MOST_HELD,
+                saved.step,
+            )
+        self._at_risk.add(saved)
         return None

@@ -116,6 +116,18 @@ def test_a_watcher_that_falls_behind_lets_checkpoints_go(run_dir, monkeypatch, c
     assert "Step 6 was removed or rolled back before it could be scored" in caplog.text
 
 
+def test_a_checkpoint_that_had_to_wait_for_a_place_is_held_in_its_turn(run_dir, monkeypatch):
+    monkeypatch.setattr(backlog, "MOST_HELD", 2)
+
+    def with_retention_from_step_4(checkpoint):
+        if checkpoint.manifest.step >= 4:
+            CheckpointFolder(run_dir).prune(CheckpointConfig(keep=1))
+        return step_as_loss(checkpoint)
+
+    watch.watch(run_dir, with_retention_from_step_4, {})
+    assert [row["step"] for row in scored(run_dir)] == [2, 4, 6, 8]
+
+
 def test_a_damaged_checkpoint_is_passed_over_and_undone_scores_are_not_drawn(run_dir):
     weights = CheckpointFolder(run_dir).of_step(4) / "model-00000.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"?")
