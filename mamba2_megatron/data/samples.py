@@ -39,11 +39,13 @@ class Samples:
                 f"{config.seq_len:,} and its next token. Lower data.seq_len or give it more text."
             )
         if tokenizer and tokenizer.vocab_size > self.vocab_size:
+            # As in the presets. An odd size would rule out tensor parallelism, and llama.cpp.
+            padded = tokenizer.vocab_size + -tokenizer.vocab_size % 16
             raise UserError(
                 f"{name} was made with the tokenizer {tokenizer.name}, whose token ids run to "
                 f"{tokenizer.vocab_size - 1}, outside the model's vocabulary of {self.vocab_size}. "
-                f"Set model.vocab_size to {tokenizer.vocab_size} or more, choose a larger preset, "
-                "or prepare the data with the model's tokenizer."
+                f"Set model.vocab_size to {padded}, choose a larger preset, or prepare the data "
+                "with the model's tokenizer."
             )
         if self.corpus.row_length and config.reset_at_documents and config.end_token is None:
             raise UserError(

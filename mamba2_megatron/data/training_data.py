@@ -99,7 +99,8 @@ def _open(setting: str, prefix: str) -> Corpus:
     try:
         return open_corpus(prefix)
     except UserError as error:
-        raise UserError(f"{setting}: {error}") from error
+        hint = f"\nFor several sources, add brackets: '{setting}=[{prefix}]'." * ("," in prefix)
+        raise UserError(f"{setting}: {error}{hint}") from error
 
 
 def _refuse_weights_that_name_files(entries: Sequence[Any]) -> None:

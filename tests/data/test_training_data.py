@@ -177,7 +177,7 @@ def test_an_id_outside_the_vocabulary_stops_the_start(a, b, tmp_path):
         load([a], [b], vocab_size=405)
     with pytest.raises(UserError, match="token id -1"):
         load([write_with_megatron(tmp_path / "signed", [[1] * 20, [-1]], np.int32)])
-    with pytest.raises(UserError, match=r"tokenizer bytes.*model\.vocab_size to 257"):
+    with pytest.raises(UserError, match=r"tokenizer bytes.*model\.vocab_size to 272"):
         load([], vocab_size=256)
 
 
@@ -236,3 +236,8 @@ def test_sources_with_different_start_tokens_are_refused(tmp_path, no_processes)
         prefixes.append(str(prepare(tmp_path / name, text, "--tokenizer", tokenizer)))
     with pytest.raises(UserError, match="different start tokens"):
         TrainingData(DataConfig(train=prefixes, seq_len=4), 0, 1024)
+
+
+def test_a_list_without_its_brackets_gets_a_hint():
+    with pytest.raises(UserError, match=r"add brackets: 'data\.train=\[web,code\]'"):
+        TrainingData(DataConfig(train=["web,code"]), 0, 272)
