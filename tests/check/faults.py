@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mamba2_megatron.check import resume, run
+from mamba2_megatron.check.trial import SEQ_LEN
 from mamba2_megatron.checkpoint.shards import ShardedTensors
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind
@@ -134,7 +135,8 @@ def stand_in_for_a_gpu(wrong_kernel=False, wrong_replay=False):
     def layouts(session, config):
         model = replace(config.model, pattern="MM-E")  # a CPU cannot replay packed attention
         train = replace(config.train, precision="bf16")
-        check_layouts(session, replace(config, model=model, train=train))
+        data = replace(config.data, seq_len=SEQ_LEN["cuda"])  # which the limits in bf16 are for
+        check_layouts(session, replace(config, model=model, train=train, data=data))
 
     def nudge(loss, step, *batch):
         if wrong_replay and step.graph.is_recorded and step.mesh.config.sp:
