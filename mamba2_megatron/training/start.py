@@ -31,7 +31,6 @@ from mamba2_megatron.training.run_folder import claim, require_same_run, write_c
 from mamba2_megatron.training.starting_point import check_start, open_start, position_of
 from mamba2_megatron.training.state import TrainState
 from mamba2_megatron.training.step import DTYPES
-from mamba2_megatron.training.tensorboard_log import require_tensorboard
 from mamba2_megatron.training.trainer import Trainer
 from mamba2_megatron.versions import warn_of_untested_torch
 
@@ -135,8 +134,6 @@ def _train_phase(
 def _require_libraries(config: Config, device: torch.device) -> None:
     if config.parallel.engine == "deepspeed":
         import_deepspeed(device)
-    if config.run.tensorboard:
-        require_tensorboard()
     check_optimizer(config, device)
 
 

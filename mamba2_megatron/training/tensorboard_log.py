@@ -4,11 +4,10 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mamba2_megatron.errors import UserError
+from mamba2_megatron.config.extras import require_extra
 from mamba2_megatron.training.metrics import Row
 
 logger = logging.getLogger(__name__)
@@ -16,19 +15,11 @@ logger = logging.getLogger(__name__)
 TENSORBOARD_FOLDER = "tensorboard"
 
 
-def require_tensorboard() -> None:
-    if find_spec("tensorboard") is None:
-        raise UserError(
-            "run.tensorboard needs TensorBoard: pip install 'mamba2-megatron[tensorboard]', or in "
-            "a checkout launch/install.sh tensorboard."
-        )
-
-
 class TensorBoardLog:
     """A row is one event, where `SummaryWriter` would spend one on each number."""
 
     def __init__(self, folder: Path) -> None:
-        require_tensorboard()
+        require_extra("tensorboard", "run.tensorboard")
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         # Absolute, or it could be read as a URL.

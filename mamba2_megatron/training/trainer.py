@@ -46,7 +46,8 @@ class Trainer:
     report: Report
 
     def __post_init__(self) -> None:
-        self._monitor = Monitor(self.engine, self.runtime.device)
+        run_dir = Path(self.config.run.dir) if self.runtime.rank == 0 else None
+        self._monitor = Monitor(self.engine, self.runtime.device, run_dir)
         self._pace = Pace(self.runtime)
         self._source_names = self.data.mixture.names
         self._in_a_spike = False

@@ -377,9 +377,8 @@ class Mamba2Kind(SsdKind):
         if divides_first:
             ops.append(shape.elementwise(2 * widths.inner, 3 * widths.inner))
             transfers.append(Transfer("tp", Collective.ALL_REDUCE, FP32 * shape.tokens))
-        elif (
-            shares_group
-        ):  # the squares are appended to the output, which is saved and then divided
+        elif shares_group:
+            # The squares are appended to the output, which is saved and then divided.
             output, share = shape.column * shape.d_model, shape.itemsize * shape.residual
             ops.append(Op(Kernels(2 * output + 2 * share, 12), Kernels(3 * share, 10)))
             saved += share
