@@ -25,7 +25,7 @@ from typing import Any
 
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.errors import UserError
-from mamba2_megatron.plotting.history import read_histories
+from mamba2_megatron.plotting.history import History, read_histories
 
 MOST_RUNS = 8  # in one search
 LENGTH_RATIO = 1.2  # between the schedules that the match is interpolated in
@@ -75,7 +75,14 @@ class Runs:
         return losses_at
 
     def loss(self, own: Sequence[str]) -> float:
-        """At the end of the schedule, over all validation sources. Infinite if the run diverged."""
+        """At the end of the schedule. Infinite if the run diverged."""
+        history = self.history(own)
+        loss = final_loss(history) if history else math.inf
+        print(f"{loss:.4f}  {shlex.join(own)}", flush=True)
+        return loss
+
+    def history(self, own: Sequence[str]) -> History | None:
+        """Train, unless that is done. None if the run diverged."""
         # The last for each setting, in one order, so that a run is found again.
         overrides = sorted({o.partition("=")[0]: o for o in [*self.common, *own]}.values())
         run = self.folder / hashlib.sha256(shlex.join(overrides).encode()).hexdigest()[:12]
@@ -84,16 +91,19 @@ class Runs:
         with log.open("w") as output:
             status = subprocess.run(command, stdout=output, stderr=output).returncode
         if status and "The run has diverged" in log.read_text():
-            return math.inf
+            return None
         if status:
             raise UserError(f"A run failed. See {log}.")
-        (history,) = read_histories([run])
-        last = [losses.get(len(history.steps) - 1) for losses in history.valid.values()]
-        if not history.is_finished or not last or None in last:
-            raise UserError(f"{run} has no validation loss at the end of its schedule.")
-        loss = mean(last)
-        print(f"{loss:.4f}  {shlex.join(own)}", flush=True)
-        return math.inf if math.isnan(loss) else loss
+        return read_histories([run])[0]
+
+
+def final_loss(history: History) -> float:
+    """The mean over the validation sources."""
+    last = [losses.get(len(history.steps) - 1) for losses in history.valid.values()]
+    if not history.is_finished or not last or None in last:
+        raise UserError(f"{history.folder} has no validation loss at the end of its schedule.")
+    loss = mean(last)
+    return math.inf if math.isnan(loss) else loss
 
 
 def with_best_rate(runs: Runs, side: list[str], tuning: list[str], rate: float) -> dict[str, Any]:
