@@ -10,6 +10,7 @@ from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.estimation.estimate import Estimate, fullest
 from mamba2_megatron.estimation.hardware import Card, Cluster
 from mamba2_megatron.estimation.memory import Memory
+from mamba2_megatron.estimation.weight_costs import WeightCosts, weight_costs
 from mamba2_megatron.estimation.workload import Workload
 
 SAME_SPEED = 0.01  # within this, the plainer settings are better, and then the smaller in memory
@@ -39,13 +40,15 @@ def options_that_fit(work: Workload, given: Choices) -> Iterator[Estimate]:
     sizes = _micro_batches(work, given)
     for keep_gathered in _keep_gathered(work, given):
         # Recomputing only costs time, so it is tried only at sizes that did not fit without.
-        left = list(sizes)
+        left, option = list(sizes), work
+        weights: list[WeightCosts] = []
         for recompute in _recompute(given):
             while left:
-                option = work.with_choices(Choices(left[0], recompute, keep_gathered))
+                option = option.with_choices(Choices(left[0], recompute, keep_gathered))
                 if (memory := fullest(option)).total > work.cluster.card.usable_bytes:
                     break
-                yield Estimate.of(option, memory)
+                weights = weights or weight_costs(option)
+                yield Estimate.of(option, memory, weights)
                 del left[0]
 
 

@@ -8,6 +8,7 @@ from mamba2_megatron.estimation.hardware import GIB
 from mamba2_megatron.estimation.memory import Memory, memory_by_rank
 from mamba2_megatron.estimation.timeline import StepTime, time_by_rank
 from mamba2_megatron.estimation.traffic import bytes_sent
+from mamba2_megatron.estimation.weight_costs import WeightCosts
 from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.parallel.fp8_linear import unsupported_fp8_shape
 
@@ -19,8 +20,11 @@ class Estimate:
     time: StepTime  # of the busiest
 
     @classmethod
-    def of(cls, work: Workload, memory: Memory | None = None) -> Self:
-        busiest = min(time_by_rank(work), key=lambda time: time.bubble)
+    def of(
+        cls, work: Workload, memory: Memory | None = None, weights: list[WeightCosts] | None = None
+    ) -> Self:
+        """A search passes what it has found already."""
+        busiest = min(time_by_rank(work, weights), key=lambda time: time.bubble)
         return cls(work, memory or fullest(work), busiest)
 
     @property

@@ -96,6 +96,7 @@ class Layers:
         blocks = zip(self.by_letter, self._one_of_each().blocks, strict=True)
         self.takes_chunks = {letter: block.mixer.takes_chunks for letter, block in blocks}
         self._optim = config.optim
+        self._is_elementwise = config.optim.kind().elementwise
         self.optimizer = optimizer_costs(self._specs, config.optim)
         self.whole_tensors = cache(self._whole_tensors)
         self.stages, self.weights = cache(self._stages), cache(self._weights)
@@ -124,7 +125,7 @@ class Layers:
 
     def _whole_tensors(self, rank: int, pp: int, interleave: int, grid: Grid) -> WholeTensorCosts:
         """The optimizer's work on one pipeline rank, if it needs whole tensors."""
-        if self._optim.kind().elementwise:
+        if self._is_elementwise:
             return WholeTensorCosts(0.0, 0, [])
         stages = self._runs(pp * interleave)[rank::pp]
         prefixes = tuple(f"layers.{index}." for stage in stages for index in stage)

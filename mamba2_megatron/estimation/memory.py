@@ -1,15 +1,14 @@
 """A rank's memory at the fullest moment of a step."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
 from mamba2_megatron.estimation import EMBEDDING, HEAD, hardware
 from mamba2_megatron.estimation.activations import Activations, activations
+from mamba2_megatron.estimation.in_flight import in_flight
 from mamba2_megatron.estimation.workload import Rank, Workload
 from mamba2_megatron.model.cost import FP32
-from mamba2_megatron.parallel.pipeline_schedule import Tick, receive_slots, schedule
 
 # Fitted on an H100: under tp, the allocator holds this many idle tensors of the shape (b, T, d).
 TP_IDLE_ACTIVATIONS = 14
@@ -82,7 +81,7 @@ def _memory(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> Memo
     peak, closing = max(moments, key=sum), moments[-1]
     gradients = FP32 * (blocks + held.ends + held.small) + peak.reduced
     # One buffer for each residual in flight, one for gradients, and what is being sent.
-    received = len(set(receive_slots(_first_ticks(work, rank)).values()))
+    received = in_flight(work, rank).receive_buffers
     pipeline = FP32 * work.residual * (received + 2 * (rank.residuals_sent > 0))
     buffers = peak.buffers + pipeline + hardware.WORKSPACE_BYTES
     state = round((FP32 + work.layers.optimizer.state_bytes) * held.shard)
@@ -160,22 +159,7 @@ def _saved(work: Workload, stage: dict[str, int], by_kind: dict[str, Activations
 
 def _most_saved(work: Workload, rank: Rank, by_kind: dict[str, Activations]) -> int:
     sizes = [_saved(work, stage, by_kind) for stage in rank.stages]
-    changes = (
-        sign * sizes[each.stage // work.layout.pp]
-        for tick in _first_ticks(work, rank)
-        for each, sign in zip(tick, (1, -1), strict=True)
-        if each
-    )
-    return max(accumulate(changes))
-
-
-def _first_ticks(work: Workload, rank: Rank) -> list[Tick]:
-    """Of the trainer's schedule. After four laps, more micro-batches only repeat it."""
-    pp = work.layout.pp
-    return _schedule(rank.index, pp, work.layout.interleave, min(work.micro_batches, 4 * pp))
-
-
-_schedule = lru_cache(maxsize=4096)(schedule)  # a search asks for the same few, many times
+    return int((in_flight(work, rank).counts @ sizes).max())
 
 
 def _validation(work: Workload, by_kind: dict[str, Activations]) -> int:

@@ -18,7 +18,7 @@ class Network:
     def __init__(self, work: Workload) -> None:
         self._cluster = work.cluster
         self._gpus = work.gpus
-        self._axes = work.layout.axes(work.gpus)
+        self._axes = work.axes
 
     def ranks(self, axis: str) -> int:
         return self._axes[axis].ranks

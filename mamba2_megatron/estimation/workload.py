@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -83,7 +84,8 @@ class Workload:
         self.layers = layers or Layers(config)
 
         self.dp, self.shards = layout.dp(gpus), layout.shards(gpus)
-        self.replicas = layout.axes(gpus)["replicas"].ranks
+        self.axes = layout.axes(gpus)
+        self.replicas = self.axes["replicas"].ranks
         self.uses_fsdp = self.dp * layout.cp > 1
         self.has_keep_gathered = self.uses_fsdp and layout.engine == "torch"  # or it is moot
         self.keep_gathered = not (self.has_keep_gathered and layout.keep_gathered is False)
@@ -117,9 +119,12 @@ class Workload:
 
         self.without_cost: list[str] = []  # the letters of the kinds whose cost is a guess
         self.costs = {kind: self._layer_cost(kind) for kind in self.layers.letters}
-        self.ranks = [self._rank(index) for index in range(layout.pp)]
         has_graphs = train.cuda_graphs and (layout.engine == "torch" or layout.zero < 3)
         self.replays = has_graphs and model.can_replay(train.precision, self.packed)
+
+    @cached_property
+    def ranks(self) -> list[Rank]:
+        return [self._rank(index) for index in range(self.layout.pp)]
 
     @property
     def is_rough(self) -> bool:
@@ -128,7 +133,10 @@ class Workload:
 
     def with_choices(self, choices: Choices) -> "Workload":
         config = self.config.with_choices(choices)
-        return Workload(config, self.gpus, self.cluster, self.document_length, self.layers)
+        work = Workload(config, self.gpus, self.cluster, self.document_length, self.layers)
+        if work.keep_gathered == self.keep_gathered:  # the only choice that the ranks depend on
+            work.ranks = self.ranks
+        return work
 
     def is_fp8(self, kind: str) -> bool:
         return kind in self.layers.fp8_kinds

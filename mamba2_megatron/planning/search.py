@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from tqdm import tqdm
+
 from mamba2_megatron.config.parallel import Job, ParallelConfig
 from mamba2_megatron.config.schema import Choices, Config
 from mamba2_megatron.estimation.choice import best_of, divisors, options_that_fit
@@ -23,6 +25,7 @@ class Search:
         self._config, self._gpus, self._cluster = config, gpus, cluster
         self._document_length = document_length
         self._layers = Layers(config)
+        self._optimizer = config.optim.kind()
         self._experts = config.model.expert_count
         self._job = Job(config.model, gpus, config.data.seq_len, config.train.global_batch, 1)
 
@@ -37,7 +40,8 @@ class Search:
     def best_layouts(self) -> list[Estimate]:
         """For each choice of tp, cp, pp and ep, the best of all the other choices, if any fits."""
         found = []
-        for grid in self._grids():
+        grids = list(self._grids())
+        for grid in tqdm(grids, "Comparing layouts", leave=False, disable=None, delay=2):
             if options := [e for layout in self._variants(grid) for e in self._that_fit(layout)]:
                 found.append(best_of(options))
         return sorted(found, key=lambda estimate: estimate.time.total)
@@ -58,7 +62,7 @@ class Search:
             sharding.append(per_node)
         for sp, interleave, shard_within in product({False, grid.tp > 1}, INTERLEAVES, sharding):
             layout = replace(grid, sp=sp, interleave=interleave, shard_within=shard_within)
-            optimizer = self._config.optim.kind().unsupported_reason(layout)
+            optimizer = self._optimizer.unsupported_reason(layout)
             if not (self._job.unsupported_reason(layout) or optimizer):
                 yield layout
 
