@@ -88,6 +88,16 @@ def by_definition(config, weights, tokens):
     return seen
 
 
+def test_an_ablated_layer_shows_its_step_sizes_and_state():
+    """The norm comes after both, so in the first layer they are the plain layer's."""
+    plain, ablated = observed_step(), observed_step("model.ablation.norm=false")
+    for key in "dt_rms", "dt_max", "state_rms", "state_max":
+        assert ablated[f"{key}/layers.0"] == pytest.approx(plain[f"{key}/layers.0"], rel=1e-5)
+    assert ablated["output_rms/layers.0"] != pytest.approx(plain["output_rms/layers.0"], rel=0.1)
+    others = "sequential=true", "denominator=true", "feature_map=relu"
+    assert observed_step(*(f"model.ablation.{s}" for s in others))["state_max/layers.3"] > 0
+
+
 def test_each_statistic_follows_its_definition():
     engine, config, mesh = build()
     model, batch = config.model, batch_of(config, 0, mesh)

@@ -18,7 +18,9 @@ from mamba2_megatron.model import init
 from mamba2_megatron.model.feature_maps import FeatureMap
 from mamba2_megatron.model.kind import Supports
 from mamba2_megatron.model.layers.mamba2 import Mamba2Kind, SsdKind
+from mamba2_megatron.model.layers.mamba2_observed import OBSERVED, observe_ssd
 from mamba2_megatron.model.mixer import Mixer, unwrapped
+from mamba2_megatron.model.past import Past
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.compute import PLAIN, ComputeConfig
 from mamba2_megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear
@@ -28,6 +30,8 @@ SMALLEST_DENOMINATOR = 1e-6
 
 class AblatedMixer(Mixer):
     """(b, T, d) -> (b, T, d). A weight that `Mamba2` has too has its name and initial values."""
+
+    observed = OBSERVED
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig = PLAIN) -> None:
         super().__init__()
@@ -104,6 +108,9 @@ class AblatedMixer(Mixer):
         self, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, context: SequenceContext
     ) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
+        past: Past = context
+        if context.observer:
+            past = observe_ssd(dt, self.dt_bias, x.shape[3], B.shape[3], context)
         scan = partial(
             ssd,
             dt=dt,
@@ -113,7 +120,7 @@ class AblatedMixer(Mixer):
             dt_bias=self.dt_bias,
             dt_softplus=True,
             seq_idx=context.seq_idx,
-            relay=context.relay,
+            relay=past.relay,
         )
         if not self.config.ablation.denominator:
             return scan(x, D=self.D)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba2_megatron.kernels.ssd.relay import StateRelay
-from mamba2_megatron.model.mix import MixWeights
+from mamba2_megatron.model.mix import NO_LIMIT, MixWeights
 from mamba2_megatron.model.past import Past
 from mamba2_megatron.model.sequence import SequenceContext
 
@@ -15,12 +15,25 @@ OBSERVED = "dt", "state"
 
 
 def observe_mix(projected: Tensor, weights: MixWeights, context: SequenceContext) -> Past:
-    """Record the step sizes. Given to `mix`, the result records the state."""
-    assert context.observer
+    """`observe_ssd`, from the input of `mix`."""
     widths = weights.widths
     dt = projected.narrow(-1, widths.inner + widths.conv_dim, widths.heads)
-    context.observer.record("dt", F.softplus(dt.float() + weights.dt_bias).clamp(*weights.dt_limit))
-    return _ObservedPast(context, widths.head_dim, widths.d_state)
+    sizes = widths.head_dim, widths.d_state
+    return observe_ssd(dt, weights.dt_bias, *sizes, context, weights.dt_limit)
+
+
+def observe_ssd(
+    dt: Tensor,
+    dt_bias: Tensor,
+    head_dim: int,
+    d_state: int,
+    context: SequenceContext,
+    dt_limit: tuple[float, float] = NO_LIMIT,
+) -> Past:
+    """Record the step sizes. Given to `ssd`, the result's relay records the state."""
+    assert context.observer
+    context.observer.record("dt", F.softplus(dt.float() + dt_bias).clamp(*dt_limit))
+    return _ObservedPast(context, head_dim, d_state)
 
 
 @dataclass(frozen=True)
