@@ -134,7 +134,7 @@ class LayerKind(ABC):
         return f"{self.name} layers"
 
     def architecture(self) -> str | None:
-        """The usual name of the whole model, if this kind knows one. For plots."""
+        """The usual name of models with these layers. Plots use it if all of a model's agree."""
         return None
 
     def variations(self) -> list[str]:

@@ -89,6 +89,8 @@ def mean_losses(run: History, points: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _kind(model: ModelConfig) -> str:
     kinds = model.kinds.values()
-    architectures = filter(None, (kind.architecture() for kind in kinds))
-    name = next(architectures, " + ".join(kind.name for kind in kinds))
+    names = [kind.architecture() or "" for kind in kinds]
+    name = max(names, key=len)  # one may refine another
+    if len(names) == 1 or not all(each and name.startswith(each) for each in names):
+        name = " + ".join(kind.name for kind in kinds)
     return ", ".join([name, *(variation for kind in kinds for variation in kind.variations())])

@@ -156,6 +156,9 @@ class AttentionKind(LayerKind):
             {"key heads (model.attn_kv_heads)": keys} if keys > 1 else {}
         )
 
+    def architecture(self) -> str | None:
+        return "Transformer"
+
     def halo(self) -> int:
         return max(self.config.attn_conv - 1, 0)
 

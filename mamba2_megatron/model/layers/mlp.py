@@ -10,7 +10,6 @@ from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.model import init
 from mamba2_megatron.model.cost import LayerCost, LocalShape
 from mamba2_megatron.model.kind import EVERYTHING, LayerKind
-from mamba2_megatron.model.layers.attention import AttentionKind
 from mamba2_megatron.model.mixer import Mixer
 from mamba2_megatron.model.sequence import SequenceContext
 from mamba2_megatron.parallel.compute import ComputeConfig
@@ -80,6 +79,4 @@ class MlpKind(LayerKind):
         )
 
     def architecture(self) -> str | None:
-        if set(self.config.pattern) != {AttentionKind.letter, self.letter}:
-            return None
         return "Transformer++" if self.config.mlp == "swiglu" else "Transformer"
