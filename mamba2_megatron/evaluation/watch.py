@@ -60,7 +60,8 @@ def watch(run_dir: Path, score: Callable[[Checkpoint], Scores], request: dict[st
 def _wait_for_run(run_dir: Path) -> str:
     """Return its id, once it has settings."""
     deadline = time.monotonic() + START_PATIENCE_SECONDS
-    if run_dir.is_file() or any(run_dir.glob("*.safetensors")):
+    is_a_model = any(run_dir.glob("*.safetensors")) and not (run_dir / RECORD).exists()
+    if run_dir.is_file() or is_a_model:
         raise UserError(f"{run_dir} is no run folder. With --watch, name the run.dir of a run.")
     if not (run_dir / "config.yaml").exists():
         logger.info("Waiting for a run to start in %s.", run_dir)
