@@ -11,9 +11,9 @@ from mamba2_megatron.kernels.decode.state import MambaState, MambaWeights
 from mamba2_megatron.kernels.fp8 import Caster
 from mamba2_megatron.kernels.mixer import can_fuse, fused_mix, gains_by_delay
 from mamba2_megatron.kernels.norm import gate_and_sum_squares, gated_norm
-from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.widths import MambaWidths
 from mamba2_megatron.model.past import Past
+from mamba2_megatron.model.sequence import SequenceContext
 
 NO_LIMIT = 0.0, math.inf
 
@@ -53,7 +53,12 @@ def mix(
     With `may_delay`, any other may leave it undone, and return the scale that is still to come.
     """
     widths = weights.widths
-    if past.relay is None and can_fuse(projected, weights.taps, widths):
+    # The fused op starts from nothing, and shows no state.
+    if (
+        isinstance(past, SequenceContext)
+        and past.relay is None
+        and can_fuse(projected, weights.taps, widths)
+    ):
         return fused_mix(
             projected,
             weights.taps,
@@ -76,7 +81,7 @@ def mix(
     z, xBC, dt = split_columns(projected, [(widths.inner,), (widths.conv_dim,), (H,)])
     xBC = past.convolve(xBC, weights.taps.squeeze(1), weights.conv_bias, silu=True)
     x, B, C = split_columns(xBC, [(H, P), (G, N), (G, N)])
-    y = ssd(
+    y = past.scan(
         x,
         dt,
         weights.A_log,
@@ -87,8 +92,6 @@ def mix(
         dt_bias=weights.dt_bias,
         dt_softplus=True,
         dt_limit=weights.dt_limit,
-        seq_idx=past.seq_idx,
-        relay=past.relay,
         recompute=recompute,
     ).flatten(-2)
     if shares_group:

@@ -1,28 +1,23 @@
 """How a convolution and a recurrence learn of the tokens before the first that they are given."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from mamba2_megatron.kernels.conv import causal_conv
-from mamba2_megatron.kernels.ssd.relay import StateRelay
+from mamba2_megatron.kernels.ssd import ssd
 
 
 class Past(Protocol):
     """In training this is the `SequenceContext`, and in generation a `CachedPast`."""
 
-    @property
-    def seq_idx(self) -> Tensor | None:
-        """For `ssd`, as is `relay`."""
-
-    @property
-    def relay(self) -> StateRelay | None:
-        """None only if no tokens come before, so that `convolve` is a plain `causal_conv`."""
-
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         """`causal_conv`, continued from the tokens before."""
+
+    def scan(self, *inputs: Tensor, **options: Any) -> Tensor:
+        """`ssd`, continued from the tokens before."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,6 @@ class CachedPast:
     history: Tensor  # (b, W - 1, D), the convolution's last inputs
     state: Tensor | None = None  # (b, H, P, N)
     is_text: Tensor | None = None  # (b, T, 1), false in the padding before a short prompt
-    seq_idx: None = None
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         x = self._without_padding(x)
@@ -41,17 +35,11 @@ class CachedPast:
         self.history.copy_(torch.cat([self.history, x[:, -reach:]], dim=1)[:, -reach:])
         return self._without_padding(y)  # zeros leave a zero state as it is
 
-    @property
-    def relay(self) -> StateRelay:
-        return self._carry_state
-
-    def _carry_state(self, decay: Tensor, local: Tensor, *, reverse: bool) -> Tensor:
+    def scan(self, *inputs: Tensor, **options: Any) -> Tensor:
         assert self.state is not None
-        P, N = self.state.shape[2:]  # the kernels may have padded these
-        entering = torch.zeros_like(local)
-        entering[..., :P, :N] = self.state
-        self.state.mul_(decay[..., None, None]).add_(local[..., :P, :N])
-        return entering
+        y, last = ssd(*inputs, initial_states=self.state, return_final_states=True, **options)
+        self.state.copy_(last)
+        return y
 
     def _without_padding(self, x: Tensor) -> Tensor:
         return x if self.is_text is None else torch.where(self.is_text, x, 0)

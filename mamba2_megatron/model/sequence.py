@@ -2,12 +2,13 @@
 
 import operator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from mamba2_megatron.kernels.conv import causal_conv
+from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.kernels.ssd.relay import StateRelay
 from mamba2_megatron.model.decoding import Decoding
 from mamba2_megatron.model.observer import Observer
@@ -61,3 +62,6 @@ class SequenceContext:
                 same_document = age <= self.documents.carried[:, None]
                 history = torch.where(same_document[..., None], history, 0)
         return causal_conv(x, weight, bias, history=history, seq_idx=self.seq_idx, silu=silu)
+
+    def scan(self, *inputs: Tensor, **options: Any) -> Tensor:
+        return ssd(*inputs, seq_idx=self.seq_idx, relay=self.relay, **options)

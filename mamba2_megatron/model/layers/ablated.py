@@ -13,7 +13,6 @@ from mamba2_megatron.config.model import ModelConfig
 from mamba2_megatron.kernels.activation import swiglu
 from mamba2_megatron.kernels.columns import split_columns
 from mamba2_megatron.kernels.norm import gated_norm
-from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.model import init
 from mamba2_megatron.model.feature_maps import FeatureMap
 from mamba2_megatron.model.kind import Supports
@@ -111,17 +110,8 @@ class AblatedMixer(Mixer):
         past: Past = context
         if context.observer:
             past = observe_ssd(dt, self.dt_bias, x.shape[3], B.shape[3], context)
-        scan = partial(
-            ssd,
-            dt=dt,
-            A=-self.A_log.to(wide).exp(),
-            B=B,
-            C=C,
-            dt_bias=self.dt_bias,
-            dt_softplus=True,
-            seq_idx=context.seq_idx,
-            relay=past.relay,
-        )
+        A = -self.A_log.to(wide).exp()
+        scan = partial(past.scan, dt=dt, A=A, B=B, C=C, dt_bias=self.dt_bias, dt_softplus=True)
         if not self.config.ablation.denominator:
             return scan(x, D=self.D)
         # A column of ones comes out as the sum of each token's attention weights.

@@ -1,12 +1,13 @@
 """What a Mamba-2 layer shows an `Observer`: its step sizes, and its state at each row's end."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mamba2_megatron.kernels.ssd.relay import StateRelay
+from mamba2_megatron.kernels.ssd import ssd
 from mamba2_megatron.model.mix import NO_LIMIT, MixWeights
 from mamba2_megatron.model.past import Past
 from mamba2_megatron.model.sequence import SequenceContext
@@ -30,7 +31,7 @@ def observe_ssd(
     context: SequenceContext,
     dt_limit: tuple[float, float] = NO_LIMIT,
 ) -> Past:
-    """Record the step sizes. Given to `ssd`, the result's relay records the state."""
+    """Record the step sizes. The result's `scan` records the state."""
     assert context.observer
     context.observer.record("dt", F.softplus(dt.float() + dt_bias).clamp(*dt_limit))
     return _ObservedPast(context, head_dim, d_state)
@@ -38,22 +39,17 @@ def observe_ssd(
 
 @dataclass(frozen=True)
 class _ObservedPast:
-    """The kernels show a state only to a relay, so this is one."""
+    """It sees the state as a relay, which works on a whole sequence and on a rank's segment."""
 
     context: SequenceContext
     head_dim: int
     d_state: int
 
-    @property
-    def seq_idx(self) -> Tensor | None:
-        return self.context.seq_idx
-
-    @property
-    def relay(self) -> StateRelay:
-        return self._record_state
-
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         return self.context.convolve(x, weight, bias, silu=silu)
+
+    def scan(self, *inputs: Tensor, **options: Any) -> Tensor:
+        return ssd(*inputs, seq_idx=self.context.seq_idx, relay=self._record_state, **options)
 
     def _record_state(self, decay: Tensor, local: Tensor, *, reverse: bool) -> Tensor:
         context, relay = self.context, self.context.relay
