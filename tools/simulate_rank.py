@@ -65,7 +65,7 @@ def _keep_scores_apart(engine: TorchEngine, device: torch.device) -> None:
         if part.scalar_outputs and part.split is None and not part.part:
             owner = model.get_submodule(part.parameter.rpartition(".")[0])
             copy = model.get_parameter(part.parameter).data
-            owner.register_forward_pre_hook(partial(_put_back, copy, part.initial(0).to(device)))
+            owner.register_forward_pre_hook(partial(_put_back, copy, part.initial(0, device)))
 
 
 def _put_back(copy: torch.Tensor, values: torch.Tensor, *_: object) -> None:
@@ -81,7 +81,7 @@ class SimulatedRank:
         self._on_gpu = device.type == "cuda"
         self._mesh = Mesh(config.parallel, device.type)
         self.engine = TorchEngine(config, self._mesh, device)
-        self.engine.load(lambda part: part.fill(torch.empty(part.shape, device=device), None))
+        self.engine.load(lambda part: part.initial(0, device))
         _keep_scores_apart(self.engine, device)
         if self._on_gpu:  # the trainer draws its initial weights on the CPU
             torch.cuda.empty_cache()

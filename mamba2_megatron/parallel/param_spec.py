@@ -73,13 +73,13 @@ class ParamSpec:
         """What one tensor-parallel rank holds of the whole tensor."""
         return whole if self.split is None else whole.chunk(ranks, self.split)[rank]
 
-    def initial(self, seed: int | None) -> Tensor:
+    def initial(self, seed: int | None, device: torch.device | str = "cpu") -> Tensor:
         """The whole tensor, from the seed and the name alone. With no seed, torch's own is used."""
         generator = None
         if seed is not None:
             digest = hashlib.sha256(f"{seed} {self.name}".encode()).digest()
-            generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
-        return self.fill(torch.empty(self.shape, dtype=torch.float32, device="cpu"), generator)
+            generator = torch.Generator(device).manual_seed(int.from_bytes(digest[:8]))
+        return self.fill(torch.empty(self.shape, dtype=torch.float32, device=device), generator)
 
 
 def by_parameter(specs: list[ParamSpec]) -> dict[str, list[ParamSpec]]:

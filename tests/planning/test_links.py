@@ -127,13 +127,18 @@ def test_the_jobs_with_a_target_fit_the_card_and_are_judged_against_no_overlap(t
 
 
 @pytest.mark.slow
-def test_a_simulated_rank_sends_tokens_to_every_expert(tool):
+def test_a_simulated_rank_sends_tokens_to_every_expert_and_repeats(tool):
     settings = "model=tiny_moe model.pattern=E parallel.ep=4 train.global_batch=8 data.seq_len=256"
     config = load_config(settings.split())
-    with tool("simulate_rank").simulated_rank(config, 8, 0, Cluster()) as rank:
-        rank.step()
-        loads = rank.engine.model.statistics.of_layer("layers.0")["load"]
-    assert loads.min() > 0.25 * loads.mean()
+
+    def loads():
+        with tool("simulate_rank").simulated_rank(config, 8, 0, Cluster()) as rank:
+            rank.step()
+            return rank.engine.model.statistics.of_layer("layers.0")["load"]
+
+    first = loads()
+    assert first.min() > 0.25 * first.mean()
+    assert torch.equal(loads(), first)
 
 
 def test_a_benchmark_stops_at_a_result_that_is_not_finite(tool):
