@@ -21,6 +21,9 @@ def _seeded():
 
 
 def pytest_collection_modifyitems(items):
+    # These have long files, which would otherwise leave one worker busy alone at the end.
+    first = {"training": 0, "slurm": 1}
+    items.sort(key=lambda item: first.get(item.path.parent.name, len(first)))
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:

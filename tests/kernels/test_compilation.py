@@ -12,15 +12,12 @@ from mamba2_megatron.kernels.conv import causal_conv
 from mamba2_megatron.kernels.norm import add_norm, gated_norm
 from mamba2_megatron.kernels.ssd import ssd
 from tests.kernels.oracle import DEVICE, assert_close, documents, randn, results, ssd_inputs
+from tests.marks import exhaustive
 
 pytestmark = pytest.mark.slow
 
 # The most that one block may ask for, from NVIDIA's tuning guides.
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
-
-
-def exhaustive(*values):
-    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
 def compiled(capability, cases):

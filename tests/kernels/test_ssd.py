@@ -25,6 +25,7 @@ from tests.kernels.oracle import (
     results,
     ssd_inputs,
 )
+from tests.marks import exhaustive
 
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 small_inputs = partial(ssd_inputs, H=2, P=16, N=16)
@@ -89,7 +90,7 @@ def test_no_optional_argument(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("dtype", [*exhaustive(torch.float32), HALF])
 @pytest.mark.parametrize("P", [16, 32, 64, 128])
 @pytest.mark.parametrize("N", [16, 32, 64, 128, 256])
 def test_every_tile_configuration(dtype, P, N):
@@ -241,7 +242,7 @@ def test_a_relay_joins_segments(backend, T, dtype):
 
 @pytest.mark.slow
 @on_each_backend
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(4), *exhaustive(*range(4, 8))])
 def test_random_shapes_and_documents(backend, seed):
     torch.manual_seed(seed)
     draw = random.Random(seed)
@@ -273,7 +274,7 @@ def test_one_program_walks_many_heads(monkeypatch, stage):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("states", [False, True])
+@pytest.mark.parametrize("states", [*exhaustive(False), True])
 def test_summaries_skip_only_what_is_forgotten(monkeypatch, states):
     """In segments of four chunks, the heads forget never, after two chunks, and within one."""
     monkeypatch.setattr("mamba2_megatron.kernels.ssd.segments.SHORTEST_SEGMENT", 4)

@@ -74,7 +74,10 @@ def test_transformers_computes_the_same_logits_from_our_state_dict(groups):
 
 @pytest.mark.parametrize(
     "device",
-    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    [
+        pytest.param("cpu", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_it_compiles_as_one_graph_at_two_lengths(device):
     model = woken(replace(HYBRID, pattern="M*", d_model=128, head_dim=64, d_state=128)).to(device)

@@ -47,6 +47,7 @@ def assert_follows(run_dir, expected):
         assert untimed(row) == pytest.approx(untimed(theirs), rel=2e-4)
 
 
+@pytest.mark.exhaustive
 def test_20_steps_on_a_mixed_layout_under_torchrun_follow_one_process(one_process, run_dir):
     overrides = *HYBRID, *TP2_PP2, "parallel.sp=true", "parallel.cp=2", "train.steps=20"
     command = [*torchrun(8), *overrides, "train.micro_batch=6", f"run.dir={run_dir}"]
