@@ -2,10 +2,13 @@
 
 import faulthandler
 import logging
+import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +42,10 @@ class Watchdog:
             self._file.truncate(0)
             print(f"{time.ctime()}: {reason}", file=self._file)
             faulthandler.dump_traceback(self._file)
+            # A thread whose collective has raised has left the place where it was waiting.
+            if error := _main_threads_error():
+                print("\nThe main thread is handling:", file=self._file)
+                traceback.print_exception(error, file=self._file)
 
     def close(self, keep_file: bool) -> None:
         faulthandler.cancel_dump_traceback_later()
@@ -68,3 +75,12 @@ class Watchdog:
             if waited > EARLY_DUMP_SECONDS and phase != dumped:
                 self.dump(f"Still within {setting}, but {waited:.0f} s since the last progress.")
                 dumped = phase
+
+
+def _main_threads_error() -> BaseException | None:
+    """As another thread sees it."""
+    main = threading.main_thread()
+    if main is threading.current_thread():
+        return None
+    handled: Any = sys._current_exceptions()[main.ident or 0]
+    return handled[1] if isinstance(handled, tuple) else handled  # a tuple in Python 3.11

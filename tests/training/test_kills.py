@@ -6,11 +6,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from functools import partial
 
 import pytest
 
 from mamba2_megatron.checkpoint.reader import Checkpoint
+from mamba2_megatron.runtime.watchdog import Watchdog
+from tests import forked
 from tests.training import faults
 from tests.training.runs import (
     CPU_ENV,
@@ -66,6 +69,25 @@ def test_a_dead_rank_ends_the_job_even_inside_a_save(unbroken_pair, run_dir):
         assert "trainer.py" in stack.read_text()
     train(run_dir, "train.steps=40", ranks=2)
     assert_same_run(run_dir, unbroken_pair)
+
+
+def dump_while_unwinding(path):
+    def all_reduce_with_a_dead_rank():
+        raise ConnectionResetError
+
+    watchdog = Watchdog(path, rank=1)
+    try:
+        all_reduce_with_a_dead_rank()
+    except ConnectionResetError:
+        listener = threading.Thread(target=watchdog.dump, args=["Lost touch."])
+        listener.start()
+        listener.join()
+    watchdog.close(keep_file=True)
+
+
+def test_a_stack_shows_the_collective_that_has_just_raised(tmp_path):
+    forked.start(dump_while_unwinding, tmp_path / "stack").join()
+    assert "in all_reduce_with_a_dead_rank" in (tmp_path / "stack").read_text()
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(run_dir):
