@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,10 @@ if not torch.cuda.is_available():
 def _seeded():
     """Otherwise a test's random values would depend on which tests its worker ran before."""
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else every full collection walks all that the tests have imported
 
 
 def pytest_collection_modifyitems(items):

@@ -1,18 +1,22 @@
 """Real ranks inside ordinary pytest: processes that start once, and then run any number of jobs."""
 
 import faulthandler
-import multiprocessing
 import os
 import pickle
 import sys
 import tempfile
 import time
 import traceback
-from multiprocessing.connection import wait
+from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from tests import forked
+
+# torch's caches keep each job's gloo groups alive, and every group has a thread that polls.
+MOST_THREADS = 50
 
 
 class Ranks:
@@ -25,17 +29,11 @@ class Ranks:
     def __init__(self, backend="gloo", timeout=240, env=()):
         self.backend, self.timeout, self.env = backend, timeout, env
         self.workers = []
-        # Workers are forked from one process that has imported torch, and has not touched CUDA.
-        self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["mamba2_megatron.training.step", "torch._dynamo"])
 
     def start(self, n):
         while len(self.workers) < n:
-            ours, theirs = self.context.Pipe()
-            process = self.context.Process(
-                target=_serve, args=(theirs, len(self.workers), self.backend, self.env), daemon=True
-            )
-            process.start()
+            ours, theirs = Pipe()
+            process = forked.start(_serve, theirs, len(self.workers), self.backend, self.env)
             theirs.close()
             self.workers.append((process, ours))
 
@@ -57,6 +55,8 @@ class Ranks:
             except BaseException:
                 self.close()
                 raise
+        if self.backend == "gloo" and _threads(self.workers[0][0]) > MOST_THREADS:
+            self.close()
         return [results[pipe] for pipe in pipes]
 
     def close(self):
@@ -71,6 +71,10 @@ class Ranks:
 
     def __exit__(self, *exception):
         self.close()
+
+
+def _threads(process):
+    return len(list(Path(f"/proc/{process.pid}/task").iterdir()))
 
 
 def _serve(pipe, rank, backend, env):

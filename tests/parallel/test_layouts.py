@@ -11,6 +11,7 @@ import torch
 from mamba2_megatron.config.parallel import Job
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_group import local
+from tests.marks import slow
 from tests.parallel import traffic
 from tests.parallel.jobs import HYBRID, Run, assert_as_accurate, assert_same_run, boxes, join, train
 
@@ -47,17 +48,13 @@ VARIANTS = [
 ]
 
 
-def slow(layouts):
-    return [pytest.param(layout, marks=pytest.mark.slow) for layout in layouts]
-
-
 def check(ranks, run, tolerance=1e-5):
     reports = ranks.run(run.world_size, train, run)
     assert_same_run(run.model, reports, train(run.on("dp=1 recompute=none")), tolerance)
     assert not traffic.stuck_ranks([report["launches"] for report in reports])
 
 
-@pytest.mark.parametrize("layout", [*AXES, TRIPLES[0], *slow(PAIRS + TRIPLES[1:] + VARIANTS)])
+@pytest.mark.parametrize("layout", [*AXES, TRIPLES[0], *slow(*PAIRS, *TRIPLES[1:], *VARIANTS)])
 def test_a_layout_is_the_one_process_run(ranks, layout):
     check(ranks, Run(steps=2).on(layout))
 
@@ -110,7 +107,7 @@ def test_replicated_and_tied_weights_stay_identical_for_twenty_steps(ranks, layo
     check(ranks, Run(steps=20, global_batch=4).on(layout), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["tp=2 sp=1 cp=2", *slow(["dp=2 pp=2 keep_gathered=0"])])
+@pytest.mark.parametrize("layout", ["tp=2 sp=1 cp=2", "dp=2 pp=2 keep_gathered=0"])
 @pytest.mark.slow
 def test_bf16_stays_near_fp32(ranks, layout):
     run = Run(precision="bf16").on(layout)
@@ -156,7 +153,7 @@ def initialise_over_nans(run):
     return boxes(step.parameters), held
 
 
-@pytest.mark.parametrize("layout", ["dp=2", "tp=2", *slow(["dp=2 tp=2 pp=2"])])
+@pytest.mark.parametrize("layout", ["dp=2", "tp=2", *slow("dp=2 tp=2 pp=2")])
 def test_initial_weights_do_not_depend_on_the_layout(ranks, layout):
     run = Run().on(layout)
     pieces, _ = zip(*ranks.run(run.world_size, initialise_over_nans, run), strict=True)

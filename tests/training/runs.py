@@ -1,7 +1,6 @@
 """Real `m2m train` processes for tests, and what they leave behind."""
 
 import json
-import multiprocessing
 import os
 import socket
 import sys
@@ -14,6 +13,7 @@ import torch
 
 from mamba2_megatron.checkpoint.reader import open_checkpoint
 from mamba2_megatron.cli.main import main
+from tests import forked
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 240
@@ -31,9 +31,6 @@ MEASURED |= {"slowest_rank", "slowest_rank_lag_s"}
 CPU_ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 GPU_ENV = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
-# Forked from a process that has imported torch already, which saves seconds on each launch.
-_context = multiprocessing.get_context("forkserver")
-
 
 @dataclass
 class Outcome:
@@ -48,7 +45,6 @@ class Launched:
         self.start(["train", *base, f"run.dir={run_dir}", *overrides], ranks, faults, env)
 
     def start(self, arguments, ranks, faults, env):
-        _context.set_forkserver_preload(["tests.training.runs", "mamba2_megatron.training.start"])
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         self.processes = []
         port = free_port()
@@ -57,8 +53,7 @@ class Launched:
             place |= {"MASTER_PORT": port, "SLURMD_NODENAME": f"node{rank}"}
             place["NCCL_HOSTID"] = f"node{rank}"  # lets ranks share one card
             args = arguments, env | place, self._log.name, (faults or {}).get(rank)
-            self.processes.append(_context.Process(target=_run, args=args, daemon=True))
-            self.processes[-1].start()
+            self.processes.append(forked.start(_run, *args))
 
     def wait(self):
         deadline = time.monotonic() + PATIENCE

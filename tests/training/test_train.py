@@ -15,7 +15,17 @@ from mamba2_megatron.data.training_data import TrainingData
 from mamba2_megatron.model.language_model import LanguageModel
 from mamba2_megatron.model.size import flops_per_token
 from tests.data.helpers import write_with_megatron
-from tests.training.runs import CPU_ENV, ROOT, SMALL, column, rows, saved_steps, tensors, train
+from tests.training.runs import (
+    CPU_ENV,
+    ROOT,
+    SMALL,
+    column,
+    rows,
+    saved_steps,
+    tensors,
+    train,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -155,10 +165,17 @@ def test_wandb_gets_every_row_offline_under_one_id(run_dir):
     assert all(repr(loss).encode() in recorded for loss in column(run_dir, "loss"))
 
 
-def test_train_py_needs_no_arguments_and_its_loss_falls(tmp_path):
-    subprocess.run(
-        [sys.executable, ROOT / "train.py"], cwd=tmp_path, env=os.environ | CPU_ENV, check=True
-    )
-    losses = column(tmp_path / "runs/tiny", "loss")
+@pytest.mark.parametrize(
+    ("steps", "loss"), [(50, 2.6), pytest.param(300, 2.3, marks=pytest.mark.exhaustive)]
+)
+def test_train_py_needs_no_arguments_and_its_loss_falls(tmp_path, steps, loss):
+    run_dir = tmp_path / "runs/tiny"
+    command = [sys.executable, ROOT / "train.py"]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | CPU_ENV) as process:
+        wait_until(lambda: len(rows(run_dir)) >= steps or process.poll() is not None)
+        if steps < 300:
+            process.terminate()
+    assert process.returncode == (75 if steps < 300 else 0)
+    losses = column(run_dir, "loss")
     assert losses[0] > 5
-    assert sum(losses[-10:]) / 10 < 2.3
+    assert sum(losses[steps - 10 : steps]) / 10 < loss
