@@ -25,6 +25,10 @@ def pytest_collection_finish():
     gc.freeze()  # or else every full collection walks all that the tests have imported
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings report whatever is still alive at exit as a leak
+
+
 def pytest_collection_modifyitems(items):
     # These have long files, which would otherwise leave one worker busy alone at the end.
     first = {"training": 0, "slurm": 1}
