@@ -4,7 +4,8 @@ import pytest
 
 
 def exhaustive(*values):
-    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
+    marks = pytest.mark.slow, pytest.mark.exhaustive
+    return [pytest.param(value, marks=marks) for value in values]
 
 
 def slow(*values):

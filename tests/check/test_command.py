@@ -140,6 +140,7 @@ def test_a_frozen_rank_is_named_and_an_older_verdict_does_not_stay(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_starts_its_own_ranks(tmp_path):
     folder = tmp_path / "-my disk; $(touch oops)"
     folder.mkdir()

@@ -140,6 +140,7 @@ def requests(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_model_gets_the_harnesss_own_answers(tmp_path):
     pytest.importorskip("lm_eval")
     from lm_eval.models.huggingface import HFLM
@@ -228,6 +229,7 @@ def test_batches_that_cannot_fit_are_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_harness_knows_the_papers_tasks():
     pytest.importorskip("lm_eval")
     from mamba2_megatron.evaluation.harness import find_tasks

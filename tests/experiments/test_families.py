@@ -9,9 +9,12 @@ from mamba2_megatron.config.family import load_family, member_names
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.errors import UserError
 from mamba2_megatron.model.size import parameter_count
+from tests.marks import exhaustive
 from tests.training.runs import ROOT, column, train
 
 ABLATIONS = [n for family in ("attention", "block", "heads", "maps") for n in member_names(family)]
+# The other counts of attention layers run the same code as attention/06.
+ALIKE = [name for name in ABLATIONS if re.fullmatch(r"attention/(?!06)\d+", name)]
 # Each keeps its layers and its variant.
 NARROW = (
     *("model.d_model=32", "model.vocab_size=272", "model.head_dim=8", "model.d_state=16"),
@@ -33,7 +36,7 @@ MILLIONS_IN_THE_PAPER = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ABLATIONS)
+@pytest.mark.parametrize("name", [*(n for n in ABLATIONS if n not in ALIKE), *exhaustive(*ALIKE)])
 def test_an_ablation_trains(name, tmp_path):
     train(tmp_path, f"experiment={name}", base=NARROW)
     losses = column(tmp_path, "loss")

@@ -69,6 +69,7 @@ def test_a_failed_run_is_reported_and_does_not_stop_the_next(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_signal_saves_and_stops_the_sweep_which_then_goes_on_and_plots(tmp_path, capsys):
     arguments = "miniature/*_d32", *BRIEF, "train.steps=150"
     first, second = (tmp_path / f"runs/miniature/{n}_d32" for n in ("mamba2", "transformerpp"))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from mamba2_megatron.kernels.decode import mamba_step, normed_projection
 from mamba2_megatron.kernels.decode.state import WINDOW, MambaState, MambaWeights
 from mamba2_megatron.model.decoding import Decoding, KVCache
+from tests.marks import exhaustive
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 8e-3) if GPU else ("cpu", torch.float32, 1e-5)
@@ -145,7 +146,7 @@ def test_attention_over_the_cache_is_that_of_each_text_alone(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90, pytest.param(100, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("capability", [90, *exhaustive(80, 100)])
 def test_kernels_compile_and_overlap_only_from_hopper(capability):
     command = [sys.executable, "-m", "tests.generation.cross_compile", str(capability)]
     env = os.environ | {"TRITON_INTERPRET": "0"}

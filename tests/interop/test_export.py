@@ -338,6 +338,7 @@ print(peak() - before)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.exhaustive
 def test_memory_stays_far_below_the_model(tmp_path):
     save_checkpoint(scrambled(pattern="M"), tmp_path / "small")
     large = LanguageModel(config(pattern="M" * 32, d_model=512, head_dim=64))

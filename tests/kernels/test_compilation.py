@@ -32,7 +32,8 @@ def compiled(capability, cases):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("capability", [86, *exhaustive(80, 90, 100)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_fits_shared_memory(capability):
     cases = [
         dict(op="ssd", dtype="bfloat16"),

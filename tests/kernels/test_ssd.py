@@ -91,8 +91,8 @@ def test_no_optional_argument(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*exhaustive(torch.float32), HALF])
-@pytest.mark.parametrize("P", [16, 32, 64, 128])
-@pytest.mark.parametrize("N", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("P", [16, 64, 128, *exhaustive(32)])
+@pytest.mark.parametrize("N", [16, 128, 256, *exhaustive(32, 64)])
 def test_every_tile_configuration(dtype, P, N):
     size = {} if DEVICE == "cuda" else dict(T=150)  # the interpreter pays for each tile
     check(ssd_inputs(P=P, N=N, dtype=dtype, states=True, **size))

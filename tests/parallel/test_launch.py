@@ -16,6 +16,7 @@ SMALL = ["model=tiny_hybrid", "data.seq_len=32"]
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_the_torchrun_wrapper_trains_from_any_folder_and_keeps_arguments_whole(tmp_path):
     overrides = [*SMALL, "parallel.tp=2", "train.steps=2", "run.dir=a run; $HOME"]
     env = ENV | {"RANKS": "2", "PYTHON": sys.executable}

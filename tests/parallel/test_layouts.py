@@ -11,7 +11,7 @@ import torch
 from mamba2_megatron.config.parallel import Job
 from mamba2_megatron.model.size import param_specs
 from mamba2_megatron.parallel.param_group import local
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.parallel import traffic
 from tests.parallel.jobs import HYBRID, Run, assert_as_accurate, assert_same_run, boxes, join, train
 
@@ -102,7 +102,7 @@ def test_a_random_model_on_a_random_layout_that_is_accepted(ranks, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["tp=2", "tp=2 sp=1", "pp=2"])
+@pytest.mark.parametrize("layout", [*exhaustive("tp=2"), "tp=2 sp=1", "pp=2"])
 def test_replicated_and_tied_weights_stay_identical_for_twenty_steps(ranks, layout):
     check(ranks, Run(steps=20, global_batch=4).on(layout), tolerance=1e-4)
 
@@ -136,7 +136,9 @@ def train_on_triton(run):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-@pytest.mark.parametrize("layout", ["cp=2 recompute=full", "tp=2 sp=1 recompute=selective"])
+@pytest.mark.parametrize(
+    "layout", [*exhaustive("cp=2 recompute=full"), "tp=2 sp=1 recompute=selective"]
+)
 def test_the_triton_kernels_fit_the_layouts(ranks, layout):
     model = replace(HYBRID, pattern="M*", head_dim=16, d_state=16)
     run = Run(model, global_batch=4, micro_batch=4, seq_len=16)

@@ -22,6 +22,7 @@ from mamba2_megatron.estimation.layers import Layers
 from mamba2_megatron.estimation.workload import Workload
 from mamba2_megatron.training import choices, phase_engines
 from mamba2_megatron.training.choices import RecordedRun, settle
+from tests.marks import exhaustive, slow
 from tests.planning.dry_gpu import watch_step
 from tests.planning.jobs import workload
 from tests.training.runs import ROOT
@@ -78,9 +79,7 @@ def random_job(seed):
         return job, gpus, pick([RTX_4090, A100_40GB, H100, H200])
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 30))]
-)
+@pytest.mark.parametrize("seed", [0, *slow(*range(1, 12)), *exhaustive(*range(12, 30))])
 def test_the_default_is_near_the_fastest_and_fits_if_anything_does(seed):
     config, gpus, card = random_job(seed)
     ours = Estimate.of(Workload(settle(config, gpus, card), gpus, Cluster(card)))

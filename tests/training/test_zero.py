@@ -118,6 +118,7 @@ def test_losses_norms_weights_and_moments_follow_one_process(two_ranks, zero):
 
 
 @pytest.mark.parametrize(("model", "stage"), UNEVEN)
+@pytest.mark.exhaustive
 def test_other_models_follow_one_process_on_uneven_partitions(three_ranks, model, stage):
     assert_follows(three_ranks["train", (model, stage)], one_process(*FP32, *MODELS[model]))
 
@@ -133,6 +134,7 @@ def test_a_skip_a_rollback_and_a_resume_keep_every_bit(two_ranks, zero):
 
 
 @pytest.mark.parametrize("stage", "23")
+@pytest.mark.exhaustive
 def test_uneven_partitions_recover_in_fp32(three_ranks, stage):
     assert_recovers(three_ranks["recover", stage])
 
