@@ -7,6 +7,7 @@ import torch
 from mamba2_megatron.kernels.conv import causal_conv
 from tests.kernels import oracle
 from tests.kernels.oracle import BACKENDS, DEVICE, DTYPES, HALF, assert_matches, documents, randn
+from tests.marks import slow
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -41,9 +42,7 @@ def test_history(backend, T, W):
     check(conv_inputs(b=2, T=T, W=W) | dict(history=randn(2, W - 1, 24)), backend)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 8))]
-)
+@pytest.mark.parametrize("seed", [0, *slow(*range(1, 8))])
 def test_random_short_documents_with_history(backend, seed):
     torch.manual_seed(seed)
     T = random.Random(seed).randint(1, 50)
