@@ -3,6 +3,7 @@
 This shows that the layouts are right and do not deadlock. It says nothing of speed.
 """
 
+import math
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -210,16 +211,17 @@ def test_delayed_chunks_change_no_bit_of_a_replay(on_nccl, layout):
         assert_same_bits(eager, replayed)
 
 
-def replayed_with_bugs(run):
+def replayed_without_waits(run):
     with deterministic():
-        return train(run), [train_with_delays(run, bug) for bug in ("no wait", "no owner")]
+        return train(run), train_with_delays(run, "no wait")
 
 
 @pytest.mark.gpu
-def test_the_delays_reveal_a_missing_wait_and_a_buffer_reused_early(on_nccl):
-    for sound, faulty in on_nccl(replayed_with_bugs, "tp=2 sp=1 tp_chunks=4 steps=2", "MM*-"):
-        for report in faulty:
-            assert report["norm"] != sound["norm"]
+def test_the_delays_reveal_a_missing_wait(on_nccl):
+    """A buffer freed early shows only if the allocator reuses it, so test_overlap.py has that."""
+    for sound, faulty in on_nccl(replayed_without_waits, "tp=2 sp=1 tp_chunks=4 steps=2", "MM*-"):
+        assert all(map(math.isfinite, sound["norm"]))
+        assert all(map(math.isnan, faulty["norm"]))
 
 
 def step_with_waits_forbidden(run):

@@ -3,6 +3,7 @@
 import importlib
 import math
 import os
+import re
 import random
 import subprocess
 import sys
@@ -150,7 +151,12 @@ def test_a_benchmark_stops_at_a_result_that_is_not_finite(tool):
 
 
 @pytest.mark.gpu
-def test_emulated_transfers_give_the_echo_and_take_the_tables_time():
+def test_emulated_transfers_give_the_echo_and_are_no_faster_than_the_table():
+    """The tool also fails on one that is slower, as it is whenever other tests share the GPU."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     command = [sys.executable, ROOT / "tools/emulated_links.py"]
-    subprocess.run(command, env=env, check=True, timeout=400)
+    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+    assert "The median error is" in run.stdout, run.stderr  # a wrong echo raises before that
+    times = re.findall(r"([\d.]+)/([\d.]+)", run.stdout)
+    assert times
+    assert all(float(taken) >= 0.95 * float(listed) - 5 for taken, listed in times), run.stdout
