@@ -77,11 +77,8 @@ def load_config(
         if user_files:
             _origins(overrides, user_files)  # whose errors name the file, as Hydra's do not
         tree, choices = _compose(overrides)
-        automatic = []
-        if choices["recipe"] is None:
-            width = architecture.d_model if architecture else tree.model.d_model
-            recipe = RECIPES[max(start for start in RECIPES if start <= max(width, 0))]
-            automatic = [f"recipe={recipe}"]
+        width = architecture.d_model if architecture else tree.model.d_model
+        if automatic := _recipes_by_size(choices["recipe"], width, user_files):
             tree, _ = _compose([*overrides, *automatic])
         origins = _origins(overrides, user_files, *automatic)
         if "${now:" in str(cast(dict, OmegaConf.to_container(tree.run))["dir"]):
@@ -108,6 +105,17 @@ def load_config(
     check_unused(config, origins)
     _log_unused_arguments(config, origins, config_dir, plugins)
     return config
+
+
+def _recipes_by_size(chosen: str | None, width: int, user_files: dict[str, Path]) -> list[str]:
+    """The overrides that the width adds. Hydra takes the last, whose file includes any other."""
+    size = RECIPES[max(start for start in RECIPES if start <= max(width, 0))]
+    if chosen is None:
+        return [f"recipe={size}"]
+    chosen = chosen.removesuffix(".yaml")
+    if (CONF_DIR / "recipe" / chosen).is_dir() and f"recipe/{chosen}" not in user_files:
+        return [f"recipe={size}", f"recipe={chosen}/{size}"]
+    return []
 
 
 @contextmanager
