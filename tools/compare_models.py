@@ -1,13 +1,14 @@
 """Train several models for the same time through m2m train, and compare their validation losses.
 
-    python tools/compare_models.py --seconds 75 --output runs/sparse \\
-        --model "model.pattern=M-M-M*-M-M- model.mlp_width=3072" \\
-        --model "model.pattern=MEMEM*EMEME model.moe.experts=32 model.moe.top_k=4
-            model.moe.expert_width=384 model.moe.shared_width=768 model.moe.routed_scale=2.5" \\
-        model.d_model=768 model.d_state=128 model.head_dim=64 model.attn_head_dim=64 \\
+    python tools/compare_models.py --seconds 24 --output runs/sparse \\
+        --model "model.pattern=M-M-M*-M-M- model.mlp_width=2048" \\
+        --model "model.pattern=MEMEM*EMEME model.moe.experts=32 model.moe.top_k=2
+            model.moe.expert_width=512 model.moe.shared_width=512 model.moe.routed_scale=2" \\
+        model.d_model=512 model.d_state=128 model.head_dim=64 model.attn_head_dim=64 \\
         model.attn_kv_heads=4 model.rotary_fraction=0 model.mlp=relu2 model.vocab_size=16384 \\
         data.train=code data.valid=code-valid data.seq_len=1024 train.global_batch=64 \\
-        train.valid_samples=1024 optim.lr=8e-3 optim.schedule=wsd optim.decay_share=0.27
+        train.valid_samples=1024 train.valid_every=100000 checkpoint.every=0 optim=muon \\
+        optim.options.momentum=0.9 optim.lr=8e-3 optim.schedule=wsd optim.decay_share=0.27
 
 A short run gives each model's pace, and so the length of its schedule. Times leave out the first
 steps, which compile. Nothing else may use the device meanwhile.

@@ -1,6 +1,6 @@
 """Find how many tokens a recipe needs to reach a baseline's validation loss, through m2m train.
 
-    python tools/compare_recipes.py --recipe "optim=muon optim.schedule=wsd" --output runs/muon \\
+    python tools/compare_recipes.py --recipe recipe=fast --output runs/fast \\
         model=mamba2_130m data.train=web data.valid=web-valid train.steps=1000 train.global_batch=32
 
 The overrides reach every run, so the batch is equal. On the first seed, each side's rate is doubled

@@ -5,12 +5,13 @@
     python tools/compare_training.py report RUN --plot curve.png
 
 The peer has fp32 weights under bf16 autocast, and torch's own loss, clipping and AdamW. Its losses
-go to mamba_ssm.jsonl in the run folder.
+go to mamba_ssm.jsonl in the run folder, with each step's seconds apart from reading its batch.
 """
 
 import argparse
 import json
 import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,7 +55,9 @@ def train_peer(config: Config) -> None:
         for step in range(1, train.steps + 1):
             row = {"step": step, "loss": 0.0}
             samples = range((step - 1) * train.global_batch, step * train.global_batch)
-            for loss in shares_of_loss(data.read(samples).tokens):
+            tokens = data.read(samples).tokens
+            start = time.perf_counter()
+            for loss in shares_of_loss(tokens):
                 loss.backward()
                 row["loss"] += loss.item()
             row["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), optim.clip).item()
@@ -62,6 +65,8 @@ def train_peer(config: Config) -> None:
                 group["lr"] = learning_rate(step, train.steps, optim)
             optimizer.step()
             optimizer.zero_grad()
+            torch.cuda.synchronize()
+            row["seconds"] = time.perf_counter() - start
             for name, source in data.validation.items() if step == train.steps else ():
                 tokens = source.read(range(min(len(source), train.valid_samples))).tokens
                 with torch.no_grad():
