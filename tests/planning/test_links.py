@@ -3,8 +3,8 @@
 import importlib
 import math
 import os
-import re
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
