@@ -65,7 +65,8 @@ def test_it_trains_on_two_ranks_as_on_one_and_resumes(run_dir, plugin, tmp_path)
 
 
 @pytest.mark.slow
-def test_it_plans(plugin, unloaded, capsys):
+def test_it_plans(plugin, unloaded, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # away from the quick start's run, which a plan would check
     assert main(["plan", plugin, "--gpus=2", "--json", *MODEL]) == 0
     layouts = json.loads(capsys.readouterr().out)["layouts"]
     assert {(each["parallel"]["tp"], each["parallel"]["cp"]) for each in layouts} == {
