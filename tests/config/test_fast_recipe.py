@@ -5,6 +5,7 @@ import pytest
 from mamba2_megatron.cli.train import load_settings
 from mamba2_megatron.config.load import load_config
 from mamba2_megatron.config.names import flatten
+from tests.marks import slow
 from tests.training.runs import assert_same_run, train
 
 pytestmark = pytest.mark.usefixtures("warnings")
@@ -21,13 +22,7 @@ MEASURED = [
 
 @pytest.mark.parametrize(
     "model",
-    [
-        "mamba2_130m",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("mamba2_370m", "mamba2_780m", "mamba2_1_3b", "mamba2_2_7b", "hybrid_8b")
-        ),
-    ],
+    ["mamba2_130m", *slow("mamba2_370m", "mamba2_780m", "mamba2_1_3b", "mamba2_2_7b", "hybrid_8b")],
 )
 def test_a_preset_gets_the_measured_settings_at_the_manuals_rate(model, warnings):
     fast = load_config([f"model={model}", "recipe=fast"])
